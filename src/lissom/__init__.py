@@ -1,0 +1,46 @@
+"""See what a transformer really uses on your data, then keep only that."""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lissom.errors import BudgetError, DataError, LissomError, ModelError, OptionError, OutputError
+
+# These libraries report home, or ask a service to convert checkpoints, unless told before their import.
+os.environ.update(
+    ORT_DISABLE_TELEMETRY="1",
+    OPENVINO_TELEMETRY_OPTOUT="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    DISABLE_SAFETENSORS_CONVERSION="1",
+)
+
+if TYPE_CHECKING:
+    from lissom.api.compare import compare
+    from lissom.api.load import load, tune
+    from lissom.api.run import run
+    from lissom.api.slim import slim
+
+__all__ = [
+    "BudgetError",
+    "DataError",
+    "LissomError",
+    "ModelError",
+    "OptionError",
+    "OutputError",
+    "compare",
+    "load",
+    "run",
+    "slim",
+    "tune",
+]
+
+_HOMES = {"compare": "compare", "load": "load", "run": "run", "slim": "slim", "tune": "load"}
+
+
+def __getattr__(name: str) -> Any:
+    # PyTorch takes seconds to import, so nothing that needs it loads before its first use.
+    if name in _HOMES:
+        return getattr(import_module(f"lissom.api.{_HOMES[name]}"), name)
+    if name == "nn":
+        return import_module("lissom.nn")
+    raise AttributeError(f"module 'lissom' has no attribute {name!r}")

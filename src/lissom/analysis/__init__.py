@@ -1,0 +1,1 @@
+"""Streaming statistics of what a model uses, gathered through its anatomy."""

@@ -1,0 +1,113 @@
+"""`load` and `tune`, and opening any MODEL for the other functions."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lissom.errors import ModelError, OptionError
+from lissom.families.original import Original
+from lissom.runtime import atomic, folder
+from lissom.runtime.model import Model, as_original, in_pytorch, open_folder
+from lissom.runtime.workload import Workload
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """What the user says about an upstream model, in place of what it says itself."""
+
+    revision: str | None = None
+    arch: str | None = None
+    labels: PathLike | Sequence[str] | None = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    resize: int | None = None
+    fit: str | None = None
+    interpolation: str | None = None
+
+    @classmethod
+    def of(cls, options: dict[str, Any]) -> "Overrides":
+        if unknown := options.keys() - cls.__dataclass_fields__.keys():
+            raise OptionError(f"there is no option {min(unknown)!r}; check its spelling")
+        return cls(**options)
+
+    def applied_to(self, original: Original) -> Original:
+        preprocessing = original.preprocessing.overridden(
+            self.mean, self.std, self.resize, self.fit, self.interpolation
+        )
+        classes = original.classes if self.labels is None else original.classes.renamed(self.labels)
+        return replace(original, preprocessing=preprocessing, classes=classes)
+
+
+def _saved_folder(model: object) -> Path | None:
+    if isinstance(model, str | os.PathLike) and folder.holds_model(path := Path(model).expanduser()):
+        return path
+    return None
+
+
+def is_lissoms(model: object) -> bool:
+    return isinstance(model, Model) or _saved_folder(model) is not None
+
+
+def open_original(model: object, overrides: Overrides) -> Original:
+    if isinstance(model, Model):
+        return overrides.applied_to(model.source)
+    if path := _saved_folder(model):
+        return overrides.applied_to(as_original(folder.read_model(path), path))
+    from lissom.families.loading import load_original  # slow to import, and a slimmed model does not need it
+
+    return overrides.applied_to(load_original(model, overrides.revision, overrides.arch))
+
+
+def load(
+    model: object,
+    *,
+    batch_size: int | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+    runtime: str | None = None,
+    **overrides: Any,
+) -> Model:
+    """A slimmed model on the fastest runtime that gives its right answers here, or any other MODEL in PyTorch.
+
+    `runtime` limits the choice to "openvino", "onnxruntime" or "pytorch". `overrides` are `revision`,
+    `arch`, `labels`, `mean`, `std`, `resize`, `fit` and `interpolation`.
+    """
+    options = Overrides.of(overrides)
+    if path := _saved_folder(model):
+        model, _ = open_folder(path, batch_size, threads, device, runtime)
+    if isinstance(model, Model):
+        return Model(options.applied_to(model.source), model.runner, model.engine, model.workload)
+    if runtime not in (None, "pytorch"):
+        raise OptionError(
+            f"--runtime {runtime} needs a folder that `lissom slim` wrote; other models run in PyTorch"
+        )
+    return in_pytorch(open_original(model, options), Workload.of(batch_size, threads, device))
+
+
+def tune(
+    directory: PathLike,
+    *,
+    batch_size: int | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+) -> "pd.DataFrame":
+    """Picks the runtime again on this machine, and records it. Returns a row for each, the fastest first."""
+    import pandas as pd
+
+    path = Path(directory).expanduser()
+    if not folder.holds_model(path):
+        raise ModelError(f"{path} has no {folder.MANIFEST}; give a folder that `lissom slim` wrote")
+    atomic.check_writable(path / folder.TUNING)
+    model, race = open_folder(path, batch_size, threads, device, retune=True)
+    rows = [(runtime, "chosen" if runtime == model.engine else "slower") for runtime in race.runners]
+    return pd.DataFrame(
+        {"runtime": runtime.title(model.is_int8), "ms": race.ms.get(runtime), "outcome": outcome}
+        for runtime, outcome in (*rows, *race.refused.items())
+    )

@@ -1,0 +1,210 @@
+"""The commands. Each is a thin shell over the function of the same name."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import lissom
+from lissom.errors import LissomError, OptionError, first_line
+
+app = typer.Typer(
+    help=lissom.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
+
+
+def _option(panel: str, text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel=panel, show_default=False)
+
+
+MODEL_HELP = "A Hub or timm name, a model's folder, a weights file with --arch, or a lissom folder."
+DATA_HELP = "A folder of photos. Subfolders, if any, are the labels."
+
+Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
+Revision = Annotated[str | None, _option("Model", "A branch, tag or commit on the Hub.")]
+Arch = Annotated[str | None, _option("Model", "The timm or Hub name of a weights file's architecture.")]
+Labels = Annotated[str | None, _option("Model", "The names of its outputs: a file of them, or a,b,c.")]
+Mean = Annotated[str | None, _option("Model", "Pixel means, such as 0.485,0.456,0.406.")]
+Std = Annotated[str | None, _option("Model", "Pixel standard deviations, likewise.")]
+Resize = Annotated[int | None, _option("Model", "Pixels to resize to, before the central crop.")]
+Fit = Annotated[str | None, _option("Model", "How a photo meets that size: crop, squash or pad.")]
+Interpolation = Annotated[str | None, _option("Model", "Such as bilinear or bicubic.")]
+OnlyClasses = Annotated[bool, _option("Data", "Keep just the classes in the data.", "--only-classes")]
+NoLabels = Annotated[bool, _option("Data", "Ignore the labels, and go by agreement.", "--no-labels")]
+Limit = Annotated[int | None, _option("Data", "Read this many inputs, drawn evenly.")]
+Seed = Annotated[int | None, _option("Data", "Fixes every random choice. Default: 0.")]
+BatchSize = Annotated[int | None, _option("Speed", "The batch size to be fast at. Default: 8, or as tuned.")]
+Device = Annotated[str | None, _option("Speed", "cpu or cuda. Default: cuda if there is one.")]
+Threads = Annotated[int | None, _option("Speed", "CPU threads. Default: one a core.")]
+
+
+@contextmanager
+def _keywords(context: typer.Context) -> Iterator[dict[str, Any]]:
+    """The options that were given, as the function's keyword arguments. Errors end in one line."""
+    given = {name: value for name, value in context.params.items() if value is not None}
+    debug = given.pop("debug")
+    try:
+        for name in given.keys() & {"mean", "std"}:
+            given[name] = _numbers(name, given[name])
+        yield given
+    except (typer.Exit, BrokenPipeError):
+        raise
+    except Exception as error:
+        if debug:
+            raise
+        from lissom.report.text import printable
+
+        if isinstance(error, LissomError):
+            message = str(error)
+        elif isinstance(error, MemoryError) or "memory" in str(error).lower():
+            message = "out of memory; try a smaller --batch-size or --limit"
+        else:
+            message = f"unexpected {type(error).__name__}: {first_line(error)}; --debug shows where"
+        print(f"lissom: {printable(message)}", file=sys.stderr)
+        raise typer.Exit(2) from None
+
+
+def _numbers(name: str, text: str) -> list[float]:
+    try:
+        return [float(number) for number in text.split(",")]
+    except ValueError:
+        raise OptionError(f"--{name} takes numbers between commas, such as 0.5,0.5,0.5") from None
+
+
+@app.command()
+def slim(
+    context: typer.Context,
+    model: Annotated[str, Argument(help=MODEL_HELP)],
+    data: Annotated[str, Argument(help=DATA_HELP)],
+    output: Annotated[str, Option("--output", "-o", help="The folder to write.")],
+    max_drop: Annotated[float | None, _option("Budget", "Points of accuracy to give up. Default: 1.")] = None,
+    min_agreement: Annotated[
+        float | None, _option("Budget", "Percent of answers to keep. Default: 95.")
+    ] = None,
+    speedup: Annotated[
+        float | None, _option("Budget", "The best model this much faster than PyTorch.")
+    ] = None,
+    size: Annotated[float | None, _option("Budget", "The best with this share of the parameters.")] = None,
+    protect: Annotated[
+        list[str] | None, _option("Budget", "Hold this class to the budget. Repeatable.")
+    ] = None,
+    minutes: Annotated[float | None, _option("Budget", "A ceiling on the whole run. Default: 15.")] = None,
+    plan: Annotated[str | None, _option("Budget", "Replay the plan in an earlier lissom.json.")] = None,
+    only_classes: OnlyClasses = False,
+    no_labels: NoLabels = False,
+    eval_data: Annotated[str | None, _option("Data", "Photos for the final check.")] = None,
+    limit: Limit = None,
+    seed: Seed = None,
+    batch_size: BatchSize = None,
+    device: Device = None,
+    threads: Threads = None,
+    revision: Revision = None,
+    arch: Arch = None,
+    labels: Labels = None,
+    mean: Mean = None,
+    std: Std = None,
+    resize: Resize = None,
+    fit: Fit = None,
+    interpolation: Interpolation = None,
+    quiet: Annotated[bool, Option("--quiet", help="Show no progress.")] = False,
+    debug: Debug = False,
+) -> None:
+    """Make a model faster, within a quality budget. Ctrl-C saves the best one so far."""
+    with _keywords(context) as keywords:
+        print(lissom.slim(**keywords))
+        print(f"{'Report':<14}{Path(output) / 'report.html'}")
+
+
+@app.command()
+def compare(
+    context: typer.Context,
+    models: Annotated[list[str], Argument(help=f"Two or more. {MODEL_HELP}")],
+    data: Annotated[str, Option(help=DATA_HELP)],
+    output: Annotated[str | None, Option("--output", "-o", help="A .csv, .jsonl or .html file.")] = None,
+    only_classes: OnlyClasses = False,
+    no_labels: NoLabels = False,
+    limit: Limit = None,
+    seed: Seed = None,
+    batch_size: BatchSize = None,
+    device: Device = None,
+    threads: Threads = None,
+    revision: Revision = None,
+    arch: Arch = None,
+    labels: Labels = None,
+    mean: Mean = None,
+    std: Std = None,
+    resize: Resize = None,
+    fit: Fit = None,
+    interpolation: Interpolation = None,
+    debug: Debug = False,
+) -> None:
+    """Show quality and speed side by side, each model against the first."""
+    with _keywords(context) as keywords:
+        print(lissom.compare(*keywords.pop("models"), **keywords))
+
+
+@app.command()
+def run(
+    context: typer.Context,
+    model: Annotated[str, Argument(help=MODEL_HELP)],
+    inputs: Annotated[list[str], Argument(help="Photos, or folders of them.")],
+    output: Annotated[str | None, Option("--output", "-o", help="A .csv, .jsonl or .npy file.")] = None,
+    top: Annotated[int, Option(help="How many classes to give for each input.")] = 1,
+    runtime: Annotated[str | None, _option("Speed", "Only openvino, onnxruntime or pytorch.")] = None,
+    batch_size: BatchSize = None,
+    device: Device = None,
+    threads: Threads = None,
+    revision: Revision = None,
+    arch: Arch = None,
+    labels: Labels = None,
+    mean: Mean = None,
+    std: Std = None,
+    resize: Resize = None,
+    fit: Fit = None,
+    interpolation: Interpolation = None,
+    debug: Debug = False,
+) -> None:
+    """Predict, as CSV on standard output or into a file. The status is 1 if any input was unreadable."""
+    with _keywords(context) as keywords:
+        from lissom.report import text
+
+        table = lissom.run(keywords.pop("model"), *keywords.pop("inputs"), **keywords)
+        if output is None:
+            text.for_spreadsheet(text.for_terminal(table)).to_csv(
+                sys.stdout, index=False, lineterminator="\n"
+            )
+        if failed := int(table["error"].notna().sum()):
+            print(
+                f"lissom: {failed} of {len(table)} inputs could not be read; their rows are marked",
+                file=sys.stderr,
+            )
+            raise typer.Exit(1)
+
+
+@app.command()
+def tune(
+    context: typer.Context,
+    directory: Annotated[str, Argument(help="A folder that `lissom slim` wrote.")],
+    batch_size: BatchSize = None,
+    device: Device = None,
+    threads: Threads = None,
+    debug: Debug = False,
+) -> None:
+    """Pick the runtime again, on the machine that will serve the model."""
+    with _keywords(context) as keywords:
+        print(lissom.tune(**keywords).to_string(index=False, na_rep="", float_format="{:.3g}".format))
+
+
+def main() -> None:
+    try:
+        sys.exit(app(standalone_mode=False))
+    except typer.Abort:
+        sys.exit(130)
+    except typer.TyperException as error:
+        if message := error.format_message():
+            print(f"lissom: {message} See `lissom --help`.", file=sys.stderr)
+        sys.exit(2)

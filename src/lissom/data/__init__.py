@@ -1,0 +1,1 @@
+"""Inputs as users bring them, turned into batches and splits."""

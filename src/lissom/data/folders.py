@@ -1,0 +1,57 @@
+"""Finding the photos in a folder, and their labels."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from lissom.errors import DataError, first_line
+
+# Those that Pillow cannot read are listed too, so that they are reported and not passed over.
+PHOTO_SUFFIXES = frozenset(
+    f".{suffix}"
+    for suffix in ["avif", "bmp", "gif", "heic", "heif", "jfif", "jp2", "jpe", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp"]
+)
+_CHECK_FOLDERS = ("val", "valid", "validation")
+_SPLIT_FOLDERS = frozenset({"train", "test", *_CHECK_FOLDERS})
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        names = sorted(entry.name for entry in os.scandir(folder))
+    except OSError as error:
+        raise DataError(f"cannot read the folder {folder}: {first_line(error)}") from error
+    return [
+        folder / name for name in names if not name.startswith(".") and name not in ("__MACOSX", "@eaDir")
+    ]
+
+
+def photos(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Every photo at any depth, in name order. Links are followed, except back to a parent."""
+    real = folder.resolve()
+    if real in parents:
+        return
+    for path in _entries(folder):
+        if path.is_dir():
+            yield from photos(path, parents | {real})
+        elif path.suffix.lower() in PHOTO_SUFFIXES:
+            yield path
+
+
+def labelled_photos(folder: Path) -> list[tuple[Path, str | None]]:
+    """Each photo, with the name of the subfolder of `folder` that holds it."""
+    found = [(path, path.relative_to(folder).parts) for path in photos(folder)]
+    if not found:
+        raise DataError(
+            f"no photos in {folder}; give a folder of images, with a subfolder for each class or none"
+        )
+    return [(path, parts[0] if len(parts) > 1 else None) for path, parts in found]
+
+
+def train_and_check(folder: Path) -> tuple[Path, Path | None] | None:
+    """The `train` folder and the `val` folder beside it, if `folder` is laid out in splits."""
+    inside = {path.name.casefold(): path for path in _entries(folder) if path.is_dir()}
+    check = next((inside[name] for name in _CHECK_FOLDERS if name in inside), None)
+    # "train" is also a fine name for a class, and so is "valid": it takes both, or nothing else.
+    if "train" in inside and (check or inside.keys() <= _SPLIT_FOLDERS):
+        return inside["train"], check
+    return None

@@ -1,0 +1,98 @@
+"""Decoding examples, as a stream or into a pool that stays in memory."""
+
+import hashlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+import torch
+
+from lissom.data.images import Batch, Preprocessing, UnreadableError
+from lissom.data.sources import Example
+from lissom.errors import DataError
+
+
+def decode(
+    examples: Iterable[Example], preprocessing: Preprocessing, threads: int
+) -> Iterator[np.ndarray | UnreadableError]:
+    """Each example prepared, or why it could not be, in order. Pillow lets threads run side by side."""
+
+    def prepare(item: object) -> np.ndarray | UnreadableError:
+        try:
+            return preprocessing.prepare(item)
+        except UnreadableError as error:
+            return error
+
+    with ThreadPoolExecutor(threads) as executor:
+        ahead: deque[Future[np.ndarray | UnreadableError]] = deque()
+        for example in examples:
+            # A user's data set may not be safe to index from several threads.
+            ahead.append(executor.submit(prepare, example.fetch()))
+            if len(ahead) > max(32, 4 * threads):
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Prepared inputs, each one distinct, with their labels."""
+
+    preprocessing: Preprocessing
+    names: list[str]
+    inputs: list[np.ndarray]
+    labels: np.ndarray  # (N,)
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def subset(self, rows: Iterable[int]) -> Self:
+        rows = list(rows)
+        names, inputs = [self.names[row] for row in rows], [self.inputs[row] for row in rows]
+        return replace(self, names=names, inputs=inputs, labels=self.labels[rows])
+
+    def batch(self, rows: Iterable[int], device: torch.device | str = "cpu") -> Batch:
+        batch = self.preprocessing.collate([self.inputs[row] for row in rows])
+        return {name: tensor.to(device) for name, tensor in batch.items()}
+
+    def batches(self, size: int, device: torch.device | str = "cpu") -> Iterator[Batch]:
+        for start in range(0, len(self), size):
+            yield self.batch(range(start, min(start + size, len(self))), device)
+
+
+@dataclass
+class Reader:
+    """Fills pools, leaving out what is broken and what any of its pools already holds."""
+
+    preprocessing: Preprocessing
+    threads: int
+    unreadable: dict[str, str] = field(default_factory=dict)
+    duplicates: int = 0
+    _seen: dict[bytes, int] = field(default_factory=dict)
+
+    def read(self, examples: Sequence[Example], labels: np.ndarray) -> Pool:
+        rows, inputs = [], []
+        for row, prepared in enumerate(decode(examples, self.preprocessing, self.threads)):
+            if isinstance(prepared, UnreadableError):
+                self.unreadable[examples[row].name] = str(prepared)
+            elif (digest := hashlib.sha256(prepared.tobytes()).digest()) in self._seen:
+                self.duplicates += 1
+            else:
+                self._seen[digest] = int(labels[row])
+                rows.append(row)
+                inputs.append(prepared)
+        return Pool(self.preprocessing, [examples[row].name for row in rows], inputs, labels[rows])
+
+    def nothing_readable(self) -> DataError:
+        name, reason = next(iter(self.unreadable.items()))
+        return DataError(
+            f"none of the inputs can be read, such as {name} ({reason}); give JPEG, PNG or other photos"
+        )
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the inputs and labels read so far, whatever their names and order."""
+        return hashlib.sha256(repr(sorted(self._seen.items())).encode()).hexdigest()

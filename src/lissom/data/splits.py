@@ -1,0 +1,37 @@
+"""Stratified samples and splits."""
+
+import numpy as np
+
+TRAIN, SEARCH, CHECK = range(3)
+
+# A sample holds this many of each class, where it can: three or more for the final check.
+_CLASS_FLOOR = 12
+
+
+def draw(strata: np.ndarray, limit: int | None, seed: int) -> np.ndarray:
+    """Up to `limit` indices into `strata` (N,), so ordered that every prefix is an even sample too."""
+    count = min(len(strata), limit or len(strata))
+    shuffled = np.random.default_rng(seed).permutation(len(strata))
+    groups = np.unique(strata)
+    floor = int(np.clip(count // (4 * len(groups)), 1, _CLASS_FLOOR))
+    urgency = np.empty(len(strata))
+    for group in groups:
+        members = np.flatnonzero(strata[shuffled] == group)
+        rank = np.arange(len(members))
+        urgency[members] = np.where(rank < floor, rank - floor, (rank + 0.5) / len(members))
+    return shuffled[np.argsort(urgency, kind="stable")[:count]]
+
+
+def assign(strata: np.ndarray, pattern: tuple[int, ...], seed: int) -> np.ndarray:
+    """The split (N,) of each input, dealing every stratum out in turns of `pattern`."""
+    shuffled = np.random.default_rng(seed).permutation(len(strata))
+    splits = np.empty(len(strata), np.int64)
+    splits[shuffled[np.argsort(strata[shuffled], kind="stable")]] = np.resize(pattern, len(strata))
+    return splits
+
+
+def balanced_weights(strata: np.ndarray) -> np.ndarray:
+    """Chances (N,) that lift rare strata half-way, on a log scale, to the common ones."""
+    _, inverse, counts = np.unique(strata, return_inverse=True, return_counts=True)
+    weights = counts[inverse] ** -0.5
+    return weights / weights.sum()

@@ -1,0 +1,39 @@
+"""The exception family. Each message is one line that names the cause and the way out."""
+
+from collections.abc import Iterable
+
+
+class LissomError(Exception):
+    """Base of every error that lissom raises on purpose."""
+
+
+class ModelError(LissomError):
+    """A model cannot be found, read or converted."""
+
+
+class DataError(LissomError):
+    """Inputs or labels cannot be used as given."""
+
+
+class OptionError(LissomError):
+    """An option is out of range, or contradicts another."""
+
+
+class BudgetError(LissomError):
+    """No model meets what was asked for."""
+
+
+class OutputError(LissomError):
+    """A result cannot be written where it was asked for."""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, for use inside one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:240]
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """The first few names, and a count of the rest."""
+    quoted = [repr(str(name)) for name in names]
+    rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest

@@ -1,0 +1,1 @@
+"""Upstream models: loading them, their anatomy, and their conversion."""

@@ -1,0 +1,84 @@
+"""From an upstream model to lissom's own encoder, and the check that nothing was lost."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lissom.errors import ModelError, some
+from lissom.families import vit
+from lissom.families.anatomy import Anatomy, of_encoder
+from lissom.nn import Encoder
+
+FAMILIES: dict[str, Callable[[Any], Anatomy]] = {
+    "timm.VisionTransformer": vit.timm_vit,
+    "timm.VisionTransformerDistilled": vit.timm_vit,
+    "transformers.ViTForImageClassification": vit.transformers_vit,
+    "transformers.DeiTForImageClassification": vit.transformers_vit,
+    "transformers.DeiTForImageClassificationWithTeacher": vit.transformers_vit,
+}
+PARITY_TOLERANCE = 2e-3
+# One ONNX file holds 2 GB.
+MAX_PARAMETERS = 500_000_000
+
+
+def unsupported(kind: str) -> ModelError:
+    return ModelError(
+        f"{kind} is not supported; lissom takes ViT and DeiT classifiers from timm and transformers"
+    )
+
+
+def anatomy_of(model: nn.Module) -> Anatomy:
+    if isinstance(model, Encoder):
+        return of_encoder(model)
+    # A subclass is taken for its parent, and the parity check refuses one that computes something else.
+    for kind in type(model).__mro__:
+        if family := FAMILIES.get(f"{kind.__module__.split('.')[0]}.{kind.__name__}"):
+            return family(model)
+    raise unsupported(type(model).__name__)
+
+
+def _weights(anatomy: Anatomy) -> dict[str, Tensor]:
+    weights = anatomy.ends()
+    for name, sublayer in anatomy.sublayers.items():
+        scale = sublayer.down.weight.new_ones(1) if sublayer.scale is None else sublayer.scale
+        weights |= {
+            **vit.norm_weights(f"{name}.norm", sublayer.norm),
+            f"{name}.up.weight": torch.cat([linear.weight for linear in sublayer.up]),
+            f"{name}.up.bias": torch.cat([vit.bias_of(linear) for linear in sublayer.up]),
+            f"{name}.down.weight": sublayer.down.weight * scale[:, None],
+            f"{name}.down.bias": vit.bias_of(sublayer.down) * scale,
+        }
+    return weights
+
+
+def convert(anatomy: Anatomy) -> Encoder:
+    """An encoder that computes what the model does. The model must be in fp32, and want gradients."""
+    if isinstance(anatomy.model, Encoder):
+        return anatomy.model.clone()
+    tensors = dict(anatomy.model.named_parameters())
+    if sum(tensor.numel() for tensor in tensors.values()) > MAX_PARAMETERS:
+        raise ModelError(f"the model is over the limit of {MAX_PARAMETERS:,} parameters; use a smaller one")
+    with torch.enable_grad():
+        weights = _weights(anatomy)
+        # A tensor that the new weights do not depend on is one that the family's table does not know.
+        total = torch.stack([weight.sum() for weight in weights.values()]).sum()
+        gradients = torch.autograd.grad(total, list(tensors.values()), allow_unused=True)
+    if unknown := [name for name, gradient in zip(tensors, gradients, strict=True) if gradient is None]:
+        raise ModelError(
+            f"the model has tensors that lissom does not understand, {some(unknown)}; use a plain ViT"
+        )
+    return Encoder(anatomy.spec, {name: weight.detach().clone() for name, weight in weights.items()})
+
+
+def check_parity(converted: Tensor, upstream: Tensor) -> None:
+    """Refuses a conversion whose outputs (N, outputs) are not the upstream model's."""
+    if not upstream.isfinite().all():
+        raise ModelError("the model's outputs are not finite; check its weights and its preprocessing")
+    error = float((converted - upstream).norm() / upstream.norm().clamp_min(1e-12))
+    if not error <= PARITY_TOLERANCE:
+        raise ModelError(
+            f"the converted model differs from the original by {error:.1%}, so the original has a setting, "
+            "hook or forward method that lissom does not understand; give the plain model"
+        )

@@ -1,0 +1,1 @@
+"""Results as one offline HTML file, or as terminal text."""

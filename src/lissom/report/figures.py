@@ -1,0 +1,73 @@
+"""Charts and pictures, as data URLs. No user's text goes into one."""
+
+import base64
+import io
+from collections.abc import Mapping
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from PIL import Image
+
+from lissom.nn import PatchSpec
+from lissom.results import Summary
+
+# From Okabe and Ito's palette, which readers with colour blindness can tell apart.
+_STYLES = {
+    "tried": ("#0072B2", "o", 45),
+    "failed the final check": ("#D55E00", "X", 80),
+    "chosen": ("#009E73", "*", 240),
+}
+_THUMBNAIL = 160
+_LAYERS_SHOWN = 4
+
+
+def _url(kind: str, content: io.BytesIO) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
+
+
+def thumbnail(picture: Image.Image) -> str:
+    picture, content = picture.copy(), io.BytesIO()
+    picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    picture.save(content, "JPEG", quality=80)
+    return _url("jpeg", content)
+
+
+def token_views(
+    picture: Image.Image, masks: Mapping[int, np.ndarray], stem: PatchSpec
+) -> list[tuple[str, str]]:
+    """Captions and pictures: a photo, then the same with the patches (rows, columns) that are gone faded out."""
+    views, layers = [("Input", thumbnail(picture))], list(masks)
+    for place in np.unique(np.linspace(len(layers) - 1, 0, _LAYERS_SHOWN + 1)[:-1].round().astype(int)):
+        mask, (top, left) = masks[layers[place]], stem.margin
+        shown = Image.new("L", picture.size)
+        shown.paste(Image.fromarray(np.kron(mask, np.full(stem.patch, 255)).astype(np.uint8)), (left, top))
+        faded = Image.blend(picture, Image.new("RGB", picture.size, "white"), 0.8)
+        views.append(
+            (f"Layer {layers[place]}: {mask.sum()} kept", thumbnail(Image.composite(picture, faded, shown)))
+        )
+    return views
+
+
+def quality_against_time(summary: Summary) -> str:
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    measure = "Accuracy (%)" if summary.quality.measure == "accuracy" else "Agreement (%)"
+    for axes, field, title in zip(
+        figure.subplots(1, 2), ("score", "divergence"), (measure, "Divergence from the original"), strict=True
+    ):
+        for role, (colour, marker, size) in _STYLES.items():
+            points = [(a.ms, getattr(a, field)) for a in summary.attempts if a.role == role]
+            if points:
+                axes.scatter(
+                    [x for x, _ in points], [y for _, y in points], size, colour, marker=marker, label=role
+                )
+        axes.set(xscale="log", xlabel="Milliseconds an input", ylabel=title)
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+    axes.legend()
+    content = io.BytesIO()
+    figure.savefig(content, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return _url("svg+xml", content)

@@ -1,0 +1,137 @@
+"""Plain result types. Scores are in points, from 0 to 100; times are milliseconds an input."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Measure = Literal["accuracy", "agreement"]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class ClassScore:
+    """How many inputs of one class each model got right. Without labels, the original is right."""
+
+    name: str
+    inputs: int
+    original: int
+    slimmed: int
+
+
+@dataclass(frozen=True)
+class Quality:
+    """A model against the original, on the same inputs."""
+
+    measure: Measure
+    inputs: int
+    original: float
+    score: float
+    loss: Estimate
+    agreement: Estimate
+    classes: list[ClassScore]
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The median time, and the quartiles around it."""
+
+    runtime: str
+    ms: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Three models timed in turns, in one run."""
+
+    batch_size: int
+    threads: int
+    machine: str
+    original: Timing
+    original_on_runtime: Timing
+    slimmed: Timing
+    over_pytorch: float
+    over_same_runtime: float
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A model that the search made, scored on the search split."""
+
+    description: str
+    ms: float
+    score: float
+    agreement: float
+    divergence: float
+    strain: float | None  # the share of the quality budget that it is expected to use, with a margin
+    role: Literal["chosen", "failed the final check", "tried"] = "tried"
+
+
+@dataclass(frozen=True)
+class Gain:
+    """Time and agreement on the search split, once this lever joins those before it."""
+
+    lever: str
+    ms: float
+    agreement: float | None
+
+
+@dataclass(frozen=True)
+class LayerUse:
+    """What is left of a layer: each pair is (now, originally)."""
+
+    heads: tuple[int, int]
+    neurons: tuple[int, int]
+    tokens: tuple[int, int]
+    int8: list[str]
+
+
+@dataclass(frozen=True)
+class Change:
+    """An input of the final check whose answer changed."""
+
+    name: str
+    label: str | None
+    original: str
+    slimmed: str
+
+
+@dataclass(frozen=True)
+class DataUse:
+    train: int
+    search: int
+    check: int
+    found: int
+    duplicates: int
+    unreadable: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """All that `slim` found: the content of `summary.json`."""
+
+    model: str
+    revision: str | None
+    goal: str
+    description: str
+    quality: Quality
+    speed: Speed
+    parameters: tuple[int, int]
+    preprocessing: str
+    data: DataUse
+    unchecked_classes: list[str]
+    notes: list[str]
+    layers: list[LayerUse]
+    gains: list[Gain]
+    attempts: list[Attempt]
+    changes: list[Change]
+    options: dict[str, Any]
+    seconds: float

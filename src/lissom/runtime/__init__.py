@@ -1,0 +1,1 @@
+"""Saving, loading, exporting, running and timing models."""

@@ -1,0 +1,67 @@
+"""Outputs that appear whole or not at all."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lissom.errors import OutputError, first_line
+
+
+@contextmanager
+def _scratch(target: Path, parent: Path) -> Iterator[Path]:
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".lissom-", dir=parent) as scratch:
+            yield Path(scratch)
+    except OSError as error:
+        raise OutputError(
+            f"cannot write {target}: {error.strerror or first_line(error)}; choose another place"
+        ) from error
+
+
+def check_writable(target: Path) -> None:
+    """Fails now, and not after the long work. Creates nothing."""
+    with _scratch(target, next(parent for parent in target.resolve().parents if parent.exists())):
+        pass
+
+
+def _flush(file: Path) -> None:
+    with file.open("rb+") as handle:
+        os.fsync(handle.fileno())
+
+
+@contextmanager
+def new_file(target: Path) -> Iterator[Path]:
+    """A path to write, which becomes `target` if no error is raised."""
+    target = target.resolve()
+    with _scratch(target, target.parent) as scratch:
+        yield (file := scratch / target.name)
+        _flush(file)
+        file.replace(target)
+
+
+@contextmanager
+def new_folder(target: Path, check_replaceable: Callable[[Path], None]) -> Iterator[Path]:
+    """An empty folder to fill, which becomes `target` if no error is raised."""
+    target = target.resolve()
+    check_replaceable(target)
+    with _scratch(target, target.parent) as scratch:
+        (folder := scratch / "new").mkdir()
+        yield folder
+        for file in folder.iterdir():
+            _flush(file)
+        check_replaceable(target)
+        if not target.exists():
+            folder.rename(target)
+            return
+        # Outside the scratch folder, so that no failure from here on can delete the earlier result.
+        earlier = target.rename(target.with_name(f"{target.name}{scratch.name}.earlier"))
+        try:
+            folder.rename(target)
+        except BaseException:
+            earlier.rename(target)
+            raise
+        shutil.rmtree(earlier)

@@ -1,0 +1,184 @@
+"""The output folder: writing it, and reading it back without running anything in it."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import safetensors.torch
+import torch
+from pydantic import TypeAdapter, ValidationError
+
+from lissom.data.images import Batch, Preprocessing
+from lissom.data.labels import Classes
+from lissom.errors import ModelError, OutputError, first_line, some
+from lissom.nn import Encoder, EncoderSpec, PatchSpec
+from lissom.runtime import atomic
+from lissom.runtime.backends import Program, Runtime
+from lissom.runtime.selection import Probe
+from lissom.runtime.workload import Workload
+
+FORMAT = 1
+MANIFEST, WEIGHTS, GRAPH = "lissom.json", "model.safetensors", "model.onnx"
+TUNING, SUMMARY, REPORT = "runtime.json", "summary.json", "report.html"
+_OURS = frozenset({MANIFEST, WEIGHTS, GRAPH, TUNING, SUMMARY, REPORT})
+_LITTER = frozenset({".DS_Store", "Thumbs.db", "desktop.ini"})
+
+Record = TypeVar("Record")
+
+
+@dataclass(frozen=True)
+class Stage:
+    spec: EncoderSpec
+    kept: dict[str, list[int]]
+    probe_tolerance: float
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: int
+    stages: list[Stage]
+    preprocessing: Preprocessing
+    labels: Classes
+    plan: dict[str, Any]
+    provenance: dict[str, Any]
+    sha256: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The runtime that won on one machine."""
+
+    machine: dict[str, Any]
+    workload: Workload
+    runtime: Runtime
+
+
+@dataclass(frozen=True)
+class Saved:
+    manifest: Manifest
+    encoder: Encoder
+    program: Program
+    probe: Probe
+
+
+def _probe_inputs(seeds: torch.Tensor, stem: PatchSpec) -> Batch:
+    """Blotches at several scales, from (scales, N, C, 32, 32) noise. No user's photo is stored."""
+    scales = (noise[..., : 4 << level, : 4 << level].float() / 64 - 2 for level, noise in enumerate(seeds))
+    layers = [torch.nn.functional.interpolate(noise, stem.image, mode="bilinear") for noise in scales]
+    return {"pixel_values": torch.stack(layers).sum(0) / 2}
+
+
+def write_json(path: Path, content: object) -> None:
+    path.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", "utf-8")
+
+
+def write_model(
+    folder: Path,
+    encoder: Encoder,
+    preprocessing: Preprocessing,
+    classes: Classes,
+    plan: dict[str, Any],
+    provenance: dict[str, Any],
+    exact: bool = False,
+) -> None:
+    """Writes the manifest, weights and graph. An `exact` model will never be run in half precision."""
+    shape = (4, 8, encoder.spec.stem.channels, 32, 32)
+    seeds = torch.randint(256, shape, generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    probe = Probe.of(encoder, _probe_inputs(seeds, encoder.spec.stem), exact)
+    tensors = {f"stages.0.{name}": tensor for name, tensor in encoder.state_dict().items()}
+    tensors |= {"probe.seeds": seeds, "probe.outputs": probe.outputs}
+    contents = {
+        WEIGHTS: safetensors.torch.save(
+            {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+        ),
+        GRAPH: Program(encoder, probe.batches(2)[0]).onnx,
+    }
+    for name, content in contents.items():
+        (folder / name).write_bytes(content)
+    digests = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
+    stage = Stage(encoder.spec, encoder.kept, probe.tolerance)
+    write_json(
+        folder / MANIFEST,
+        asdict(Manifest(FORMAT, [stage], preprocessing, classes, plan, provenance, digests)),
+    )
+
+
+def holds_model(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file()
+
+
+def parse(kind: type[Record], content: object) -> Record:
+    """Plain JSON values as a dataclass. Raises ValueError, with one line, if they do not fit."""
+    try:
+        return TypeAdapter(kind).validate_python(content)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from error
+
+
+def read_model(folder: Path) -> Saved:
+    if not holds_model(folder):
+        raise ModelError(f"{folder} has no {MANIFEST}; give a folder that `lissom slim` wrote")
+    try:
+        content = json.loads((folder / MANIFEST).read_bytes())
+        if content["format"] > FORMAT:
+            raise ModelError(
+                f"{folder} has format {content['format']}, and this lissom reads {FORMAT}; upgrade lissom"
+            )
+        manifest = parse(Manifest, content)
+        files = {name: (folder / name).read_bytes() for name in (WEIGHTS, GRAPH)}
+        for name, file in files.items():
+            if hashlib.sha256(file).hexdigest() != manifest.sha256[name]:
+                raise ValueError(f"{name} was cut short or changed")
+        (stage,) = manifest.stages
+        tensors = {
+            name.removeprefix("stages.0."): x for name, x in safetensors.torch.load(files[WEIGHTS]).items()
+        }
+        encoder = Encoder(stage.spec, tensors, stage.kept)
+        if not len(manifest.labels) == len(manifest.labels.indices) == stage.spec.outputs:
+            raise ValueError(f"{MANIFEST} does not name each of the model's {stage.spec.outputs} outputs")
+        inputs = _probe_inputs(tensors["probe.seeds"], stage.spec.stem)
+    except (OSError, ValueError, LookupError, TypeError, RuntimeError, AttributeError) as error:
+        raise ModelError(
+            f"{folder} is damaged ({first_line(error)}); copy it again, or make it again"
+        ) from error
+    probe = Probe(inputs, tensors["probe.outputs"], stage.probe_tolerance)
+    return Saved(manifest, encoder, Program(encoder, inputs, files[GRAPH]), probe)
+
+
+def read_tuning(folder: Path) -> Tuning | None:
+    """None if there is none to be had: it only saves the time of choosing again."""
+    try:
+        return parse(Tuning, json.loads((folder / TUNING).read_bytes()))
+    except (OSError, ValueError):
+        return None
+
+
+def write_tuning(folder: Path, tuning: Tuning) -> None:
+    with atomic.new_file(folder / TUNING) as file:
+        write_json(file, asdict(tuning))
+
+
+def check_replaceable(target: Path) -> None:
+    """Refuses a place where writing would destroy something that lissom did not make."""
+    atomic.check_writable(target)
+    if not target.exists():
+        return
+    if not target.is_dir():
+        raise OutputError(f"{target} is a file; give a folder for the output")
+    if target.resolve() == Path.cwd() or target.is_mount():
+        raise OutputError(f"{target} is the working folder or a mount point; give a new folder inside it")
+    names = {path.name for path in target.iterdir()} - _LITTER
+    if foreign := sorted(names - _OURS if _is_ours(target) else names):
+        raise OutputError(
+            f"{target} holds {some(foreign, 3)}, which lissom did not write; give another folder"
+        )
+
+
+def _is_ours(folder: Path) -> bool:
+    try:
+        return {"format", "stages", "sha256"} <= set(json.loads((folder / MANIFEST).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return False

@@ -1,0 +1,105 @@
+"""Finding the fastest runtime that gives the right answers."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lissom.data.images import Batch
+from lissom.errors import ModelError, first_line
+from lissom.nn import Encoder
+from lissom.runtime.backends import Program, Runner, Runtime, run_all
+from lissom.runtime.timing import time_in_turns
+from lissom.runtime.workload import Workload
+
+EXACT_TOLERANCE = 1e-3
+HALF_TOLERANCE = 0.05
+
+
+def relative_error(outputs: Tensor, expected: Tensor) -> float:
+    """For rows (N, outputs). A median, since rounding can tip a near-tie between two tokens."""
+    errors = (outputs - expected).norm(dim=1)
+    scale = expected.norm(dim=1).square().mean().sqrt().clamp_min(1e-12)
+    return float(errors.median() / scale) if errors.isfinite().all() else float("inf")
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Inputs whose right outputs are known."""
+
+    inputs: Batch
+    outputs: Tensor
+    tolerance: float
+
+    @classmethod
+    def of(cls, encoder: Encoder, inputs: Batch, exact: bool = False) -> "Probe":
+        """`exact` rules out half precision."""
+        with torch.no_grad():
+            placed = {name: x.to(encoder.device) for name, x in inputs.items()}
+            outputs = encoder(**placed).cpu()
+            # Two correct int8 runs differ about as much as either does from float.
+            rounding = (
+                relative_error(encoder.dequantised()(**placed).cpu(), outputs) if encoder.spec.int8 else 0
+            )
+        return cls(inputs, outputs, EXACT_TOLERANCE if exact else max(HALF_TOLERANCE, 2.5 * rounding))
+
+    def batches(self, size: int) -> list[Batch]:
+        """The inputs in full batches, repeated as needed."""
+        count = len(self.outputs)
+        rows = torch.arange(-(-count // size) * size) % count
+        return [{name: x[part] for name, x in self.inputs.items()} for part in rows.split(size)]
+
+    def error(self, runner: Runner, batch_size: int) -> float:
+        return relative_error(run_all(runner, self.batches(batch_size))[: len(self.outputs)], self.outputs)
+
+
+@dataclass
+class Race:
+    """Runtimes in order of speed, and why any others were left out."""
+
+    runners: dict[Runtime, Runner] = field(default_factory=dict)
+    ms: dict[Runtime, float] = field(default_factory=dict)
+    refused: dict[Runtime, str] = field(default_factory=dict)
+
+    @property
+    def winner(self) -> Runtime:
+        if not self.runners:
+            reasons = "; ".join(f"{runtime.title()} {reason}" for runtime, reason in self.refused.items())
+            raise ModelError(f"no runtime runs this model correctly here ({reasons}); try another --device")
+        return next(iter(self.runners))
+
+
+def race(program: Program, runtimes: Iterable[Runtime], workload: Workload, probe: Probe) -> Race:
+    """Starts each runtime, checks it against the probe, and times those that pass if there is a choice."""
+    result = Race()
+    for runtime in runtimes:
+        try:
+            runner = program.start(runtime, workload)
+            error = probe.error(runner, workload.batch_size)
+        except Exception as failure:  # each back end has errors of its own, and another one may serve
+            result.refused[runtime] = f"failed: {first_line(failure)}"
+            continue
+        if error <= probe.tolerance:
+            result.runners[runtime] = runner
+        else:
+            result.refused[runtime] = f"is off by {error:.1%}"
+    if len(result.runners) > 1:
+        batches = on_device(probe.batches(workload.batch_size), workload)
+        result.ms = _medians(result.runners, batches, turns=1)
+        close = {
+            key: result.runners[key] for key, ms in result.ms.items() if ms < 1.6 * min(result.ms.values())
+        }
+        if len(close) > 1:
+            result.ms |= _medians(close, batches, turns=4)
+        result.runners = dict(sorted(result.runners.items(), key=lambda item: result.ms[item[0]]))
+    return result
+
+
+def on_device(batches: Iterable[Batch], workload: Workload) -> list[Batch]:
+    return [{name: x.to(workload.device) for name, x in batch.items()} for batch in batches]
+
+
+def _medians(runners: dict[Runtime, Runner], batches: Sequence[Batch], turns: int) -> dict[Runtime, float]:
+    return {key: float(np.median(times)) for key, times in time_in_turns(runners, batches, turns).items()}

@@ -1,0 +1,50 @@
+"""Timing several models in turns, so that a machine's drift falls on all alike."""
+
+import time
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from lissom.data.images import Batch
+from lissom.results import Timing
+from lissom.runtime.backends import Runner
+
+Key = TypeVar("Key", bound=Hashable)
+
+_TURN_SECONDS = 0.08
+_MAX_CALLS_A_TURN = 8
+
+
+def _call(runner: Runner, batch: Batch) -> float:
+    start = time.perf_counter()
+    if (output := runner(batch)).is_cuda:
+        torch.cuda.synchronize(output.device)
+    return time.perf_counter() - start
+
+
+def time_in_turns(
+    runners: Mapping[Key, Runner], batches: Mapping[Key, Sequence[Batch]] | Sequence[Batch], turns: int
+) -> dict[Key, np.ndarray]:
+    """Milliseconds an input, (turns,), for each runner, on the same batches or each on its own."""
+    own = batches if isinstance(batches, Mapping) else dict.fromkeys(runners, batches)
+    for key, runner in runners.items():
+        runner(own[key][0])
+    times: dict[Key, list[float]] = {key: [] for key in runners}
+    for turn in range(turns):
+        for key, runner in runners.items():
+            batch = own[key][turn % len(own[key])]
+            # A short call is repeated: the first meets cold caches and the last runner's spinning threads.
+            seconds = [_call(runner, batch)]
+            while sum(seconds) < _TURN_SECONDS and len(seconds) < _MAX_CALLS_A_TURN:
+                seconds.append(_call(runner, batch))
+            times[key].append(
+                1000 * float(np.median(seconds[1:] or seconds)) / len(next(iter(batch.values())))
+            )
+    return {key: np.array(values) for key, values in times.items()}
+
+
+def summarise(runtime: str, times: np.ndarray) -> Timing:
+    low, median, high = np.percentile(times, [25, 50, 75]).tolist()
+    return Timing(runtime, median, low, high)

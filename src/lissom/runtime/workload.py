@@ -1,0 +1,86 @@
+"""What to be fast at, and on which machine."""
+
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+
+import torch
+
+from lissom.errors import OptionError
+
+MAX_BATCH_SIZE = 4096
+
+
+@dataclass(frozen=True)
+class Workload:
+    batch_size: int
+    threads: int
+    device: str  # "cpu", "cuda" or "cuda:1"
+
+    @classmethod
+    def of(
+        cls, batch_size: int | None = None, threads: int | None = None, device: str | None = None
+    ) -> "Workload":
+        """The workload that the user's options state; by default, CUDA where there is one."""
+        if batch_size is not None and not 1 <= batch_size <= MAX_BATCH_SIZE:
+            raise OptionError(f"--batch-size must be from 1 to {MAX_BATCH_SIZE}")
+        if threads is not None and threads < 1:
+            raise OptionError("--threads must be at least 1")
+        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        device = str(device or ("cuda" if gpus else "cpu"))
+        if device not in ("cpu", *gpus) and not (gpus and device == "cuda"):
+            raise OptionError(f"this machine has no --device {device}; use {' or '.join(['cpu', *gpus])}")
+        return cls(batch_size or 8, threads or torch.get_num_threads(), device)
+
+    @property
+    def hardware(self) -> str:
+        if self.device != "cpu":
+            return torch.cuda.get_device_name(self.device)
+        return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine()).strip()
+
+
+def versions() -> dict[str, str]:
+    found = {}
+    for name in ("lissom", "torch", "transformers", "timm", "onnxruntime", "openvino"):
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+@cache
+def machine() -> dict[str, object]:
+    """All that decides which runtime is the fastest."""
+    capabilities = torch.cpu.get_capabilities()
+    return {
+        "cpu": capabilities.get("cpu_name"),
+        "cores": capabilities.get("num_logical_cores"),
+        "features": sorted(name for name, value in capabilities.items() if value is True),
+        "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
+        **{
+            name: version
+            for name, version in versions().items()
+            if name in ("torch", "onnxruntime", "openvino")
+        },
+    }
+
+
+def has_fast_bf16(device: str | torch.device) -> bool:
+    if torch.device(device).type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    if count == before:
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,0 +1,141 @@
+"""Explaining a finished model: what each lever bought, what is left, and what changed."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from lissom.data.images import Batch
+from lissom.data.labels import UNLABELLED
+from lissom.nn import Encoder, EncoderSpec
+from lissom.nn.block import Selector
+from lissom.nn.tokens import Selection
+from lissom.results import Attempt, Change, Gain, LayerUse
+from lissom.runtime.backends import run_all
+from lissom.slimming.candidate import Candidate
+from lissom.slimming.clock import Clock
+from lissom.slimming.goal import Goal
+from lissom.slimming.job import Job
+from lissom.slimming.plan import Shape, describe
+from lissom.slimming.resolution import lower_resolution
+from lissom.slimming.tokens import skip_unused, without_unused
+from lissom.slimming.verdict import Verdict
+from lissom.slimming.workshop import Workshop
+
+
+def _one_lever_more(workshop: Workshop, final: Encoder) -> Iterator[tuple[str, Encoder]]:
+    original, spec = workshop.original.model, final.spec
+    yield "Unneeded work", skip_unused(original)
+    yield "Resolution", skip_unused(lower_resolution(original, spec.stem.grid))
+    all_tokens = without_unused(
+        [replace(layer, tokens=None, merge=False) for layer in spec.layers], spec.readout
+    )
+    yield "Heads and neurons", workshop.cut(original, Shape(spec.stem.grid, all_tokens))
+    yield "Tokens", workshop.cut(original, Shape.of(spec))
+
+
+def gains(workshop: Workshop, chosen: Candidate, runtime: str, clock: Clock) -> list[Gain]:
+    """The levers added one at a time, each model really run. Empty if the clock does not allow it."""
+    job = workshop.job
+
+    def measured(lever: str, model: Encoder) -> Gain:
+        runner = workshop.start(model, job.teacher_runtime)
+        answers = run_all(runner, job.search.pool.batches(job.workload.batch_size)).argmax(1).numpy()
+        return Gain(
+            lever, workshop.milliseconds(runner)[0], 100 * float((answers == job.search.answers).mean())
+        )
+
+    rows = [
+        Gain("Original, PyTorch fp32", job.upstream_ms, None),
+        Gain(job.teacher_runtime.title(), job.teacher_ms, None),
+    ]
+    step_seconds = job.setup_seconds + len(job.search.pool) * job.teacher_ms / 1000
+    last = job.encoder.spec
+    for lever, model in _one_lever_more(workshop, chosen.model):
+        if clock.left < 3 * step_seconds:
+            return []
+        if model.spec != last:
+            rows.append(measured(lever, model))
+        last = model.spec
+    if any(step.taken for step in chosen.plan.rounds):
+        rows.append(replace(measured("Recovery", chosen.model.dequantised()), ms=rows[-1].ms))
+    if chosen.plan.int8:
+        rows.append(Gain(runtime, chosen.ms, chosen.quality.agreement.value))
+    return rows
+
+
+def attempts(job: Job, goal: Goal, candidates: list[Candidate], verdict: Verdict) -> list[Attempt]:
+    failed = [entry.model for entry, _ in verdict.failures]
+    return [
+        Attempt(
+            describe(c.model.spec, job.encoder.spec),
+            c.ms,
+            c.quality.score,
+            c.quality.agreement.value,
+            c.divergence,
+            None if goal.allowed is None else c.strain,
+            "chosen"
+            if c.model is verdict.entry.model
+            else "failed the final check"
+            if c.model in failed
+            else "tried",
+        )
+        for c in candidates
+    ]
+
+
+def layers(spec: EncoderSpec, original: EncoderSpec) -> list[LayerUse]:
+    return [
+        LayerUse(
+            (now.heads, before.heads),
+            (now.neurons, before.neurons),
+            (spec.flow[index][1], original.flow[index][1]),
+            [name.removeprefix(prefix) for name in spec.int8 if name.startswith(prefix)],
+        )
+        for index, (now, before) in enumerate(zip(spec.layers, original.layers, strict=True))
+        for prefix in [f"blocks.{index}."]
+    ]
+
+
+def changed_rows(job: Job, verdict: Verdict) -> list[int]:
+    return np.flatnonzero(verdict.answers != job.check.answers).tolist()
+
+
+def changes(job: Job, verdict: Verdict) -> list[Change]:
+    names, pool, before = job.classes.names, job.check.pool, job.check.answers
+    return [
+        Change(
+            pool.names[row],
+            None if pool.labels[row] == UNLABELLED else names[pool.labels[row]],
+            names[before[row]],
+            names[verdict.answers[row]],
+        )
+        for row in changed_rows(job, verdict)
+    ]
+
+
+@torch.no_grad()
+def surviving_patches(model: Encoder, batch: Batch) -> dict[int, np.ndarray]:
+    """For each layer that reduces tokens, which patches (B, rows, columns) still have a token of their own."""
+    stem, selections = model.spec.stem, list[Selection]()
+    selectors = [module for module in model.modules() if isinstance(module, Selector)]
+    hooks = [
+        selector.register_forward_hook(lambda _, __, chosen: selections.append(chosen))
+        for selector in selectors
+    ]
+    try:
+        model(**batch)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    count = len(next(iter(batch.values())))
+    origins, masks = torch.arange(stem.prefix + stem.patches).expand(count, -1), {}
+    reducing = [index for index, layer in enumerate(model.spec.layers) if layer.tokens]
+    for index, selection in zip(reducing, selections, strict=True):
+        origins = origins.gather(1, selection.kept.cpu())
+        alive = torch.zeros(count, stem.patches, dtype=torch.bool).scatter(
+            1, origins[:, stem.prefix :] - stem.prefix, True
+        )
+        masks[index] = alive.view(count, *stem.grid).numpy()
+    return masks

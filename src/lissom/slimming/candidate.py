@@ -1,0 +1,67 @@
+"""Finished models, and how each one did on the search split."""
+
+from dataclasses import dataclass
+
+from lissom.nn import Encoder
+from lissom.results import Quality
+from lissom.runtime.backends import Runner, run_all
+from lissom.slimming.goal import Goal
+from lissom.slimming.plan import Plan
+from lissom.slimming.workshop import Workshop
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    model: Encoder
+    plan: Plan
+    ms: float
+    speedup: float
+    size: float
+    quality: Quality
+    divergence: float
+    strain: float
+    keeps_classes: bool
+
+
+def evaluate(workshop: Workshop, goal: Goal, model: Encoder, plan: Plan, runner: Runner) -> Candidate:
+    """Scores and times `model`, as `runner` runs it."""
+    job, split = workshop.job, workshop.job.search
+    outputs = run_all(runner, split.pool.batches(job.workload.batch_size))
+    quality = goal.assess(outputs.argmax(1).numpy(), split)
+    strain = goal.strain(*workshop.signals.forecast(outputs, split.outputs, goal.labels(split)))
+    keeps_classes = not goal.lost_classes(quality)
+    (ms,) = workshop.milliseconds(runner)
+    return Candidate(
+        model=model,
+        plan=plan,
+        ms=ms,
+        speedup=job.upstream_ms / ms,
+        size=model.parameter_count / job.encoder.parameter_count,
+        quality=quality,
+        divergence=max(float(workshop.signals.divergence(outputs, split.outputs)), 1e-9),
+        # A lost class sends the search back to milder cuts, whatever the average says.
+        strain=strain if keeps_classes else max(strain, 1.3),
+        keeps_classes=keeps_classes,
+    )
+
+
+def shortlist(candidates: list[Candidate], goal: Goal) -> list[Candidate]:
+    """The best that is expected to meet the goal and, if there is one, a safer fallback."""
+
+    def pressure(candidate: Candidate) -> float:
+        return float(goal.pressure(candidate.speedup, candidate.size, candidate.strain))
+
+    sound = [candidate for candidate in candidates if candidate.keeps_classes and candidate.speedup >= 1]
+    ranked = sorted(sound, key=lambda candidate: float(goal.cost(candidate.speedup, candidate.divergence)))
+    fitting = [candidate for candidate in ranked if pressure(candidate) <= 1]
+    if not fitting:
+        # It lacks the margin, but the final check has the last word.
+        return [c for c in sorted(sound, key=pressure)[:1] if goal.allowed is None and pressure(c) < 1.1]
+    best, *others = fitting
+    safer = [other for other in others if pressure(other) < pressure(best)]
+    clearly = [
+        other
+        for other in safer
+        if pressure(other) <= min(goal.fallback_pressure * 1.1, 0.85 * pressure(best))
+    ]
+    return [best, *(clearly or sorted(safer, key=pressure))[:1]]

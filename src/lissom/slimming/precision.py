@@ -1,0 +1,103 @@
+"""Lever: int8, with the layers that it would harm most left in float."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from lissom.analysis.importance import OutputProbe, sensitivities
+from lissom.analysis.watch import watching
+from lissom.data.images import Batch
+from lissom.nn import Encoder, Int8Linear
+
+_SMOOTHINGS = (0.0, 0.25, 0.5)
+# Other levers buy a hundredth of the time for about this many hundredths of the divergence.
+_EXCHANGE_RATE = 4.0
+
+
+@dataclass(frozen=True)
+class Range:
+    """Of each input channel of one layer."""
+
+    low: Tensor
+    high: Tensor
+    total: Tensor
+    rows: int
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Range":
+        x = x.flatten(0, -2)
+        return cls(x.amin(0).float(), x.amax(0).float(), x.sum(0, dtype=torch.float32), len(x))
+
+    def __or__(self, other: "Range") -> "Range":
+        low, high = self.low.minimum(other.low), self.high.maximum(other.high)
+        return Range(low, high, self.total + other.total, self.rows + other.rows)
+
+    def quantise(self, linear: nn.Linear, smoothing: float) -> Int8Linear:
+        return Int8Linear.from_float(linear, self.low, self.high, self.total / self.rows, smoothing)
+
+
+def _linear_layers(model: Encoder) -> dict[str, nn.Linear]:
+    return {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear) and name != "head"
+    }
+
+
+def _with_layers(model: Encoder, layers: Mapping[str, Int8Linear]) -> Encoder:
+    weights = {
+        f"{name}.{part}": x for name, layer in layers.items() for part, x in layer.state_dict().items()
+    }
+    return model.changed(weights, int8=tuple(layers))
+
+
+@torch.no_grad()
+def quantise(
+    model: Encoder,
+    probe: OutputProbe,
+    calibration: Iterable[Batch],
+    trial: Iterable[Batch],
+    divergence: float = 0.0,
+) -> Encoder:
+    """An int8 model. Ranges come from `calibration`; `trial` shows what they clip on other inputs.
+
+    Each layer takes the smoothing that harms the output least. It stays in float if even that harm
+    is out of proportion to its work, given the `divergence` that the model already has.
+    """
+    layers, ranges = _linear_layers(model), dict[str, Range]()
+
+    def widen(name: str, x: Tensor, _: Tensor) -> None:
+        ranges[name] = ranges[name] | Range.of(x) if name in ranges else Range.of(x)
+
+    with watching(layers, widen):
+        for batch in calibration:
+            probe(batch)
+
+    options = {name: [ranges[name].quantise(layer, s) for s in _SMOOTHINGS] for name, layer in layers.items()}
+    harms: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(_SMOOTHINGS), device=model.device))
+    inputs: dict[str, int] = defaultdict(int)
+    for name, x, gradient in sensitivities(layers, probe, trial):
+        exact = layers[name](x)
+        harms[name] += torch.stack(
+            [((option(x) - exact) * gradient).sum(-1).square().sum() for option in options[name]]
+        )
+        inputs[name] += len(x)
+
+    least = {name: float(harms[name].min()) / inputs[name] for name in layers}
+    work = {name: ranges[name].rows * layer.weight.numel() for name, layer in layers.items()}
+    price = _EXCHANGE_RATE * (divergence + sum(least.values())) / sum(work.values())
+    worthwhile = [name for name in layers if least[name] <= price * work[name]]
+    return _with_layers(model, {name: options[name][int(harms[name].argmin())] for name in worthwhile})
+
+
+def quantise_for_timing(model: Encoder) -> Encoder:
+    """An int8 model with made-up ranges: as fast as a calibrated one, and of no other use."""
+
+    def guess(layer: nn.Linear) -> Int8Linear:
+        reach = torch.linspace(4, 8, layer.in_features, device=model.device)
+        return Int8Linear.from_float(layer, -reach, reach, 0 * reach, _SMOOTHINGS[1])
+
+    return _with_layers(model, {name: guess(layer) for name, layer in _linear_layers(model).items()})

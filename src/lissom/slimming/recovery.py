@@ -1,0 +1,81 @@
+"""Lever: win back quality by distillation from the original. It needs no labels."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lissom.data.augment import augment
+from lissom.data.images import Batch
+from lissom.data.pool import Pool
+from lissom.nn.encoder import Encoder, Headless
+from lissom.quality import Signals
+from lissom.runtime.backends import Runner
+from lissom.runtime.workload import has_fast_bf16
+from lissom.training.loop import train
+
+BATCH_SIZE = 16
+# The teacher costs as much as the student's step, so each of its answers is used this many times.
+_REUSE = 2
+
+
+class Tutor:
+    """Shows students varied views of the training inputs, with the original's features for each."""
+
+    def __init__(self, teacher: Runner, pool: Pool, weights: np.ndarray, signals: Signals, seed: int) -> None:
+        self._teacher, self._pool, self._weights, self._signals, self._seed = (
+            teacher,
+            pool,
+            weights,
+            signals,
+            seed,
+        )
+        self._answers: dict[int, Tensor] = {}
+
+    def _view(self, key: int, device: torch.device) -> Batch:
+        """The same key always gives the same batch, so a remembered answer is never another input's."""
+        random = np.random.default_rng([self._seed, key])
+        rows = random.choice(
+            len(self._pool), BATCH_SIZE, replace=len(self._pool) < BATCH_SIZE, p=self._weights
+        )
+        return augment(self._pool.batch(rows, device), random)
+
+    def _answer(self, key: int, batch: Batch) -> Tensor:
+        if key not in self._answers:
+            self._answers[key] = self._teacher(batch)
+        return self._answers[key]
+
+    def recover(
+        self, model: Encoder, steps: int, lesson: int = 0, stop: Callable[[int], bool] = lambda step: False
+    ) -> tuple[Encoder, int]:
+        """A trained copy of `model`, and the steps taken. Each `lesson` has views of its own."""
+        if not steps:
+            return model, 0
+        student, first = model.clone(), lesson << 32
+        student.head.requires_grad_(False)
+
+        def batches() -> Iterator[tuple[int, Batch]]:
+            for step in range(steps):
+                key = first + step % math.ceil(steps / _REUSE)
+                yield key, self._view(key, model.device)
+
+        sample = self._view(first, model.device)
+        wanted = self._answer(first, sample).to(model.device)
+        with torch.no_grad():
+            damage = 1 - float(functional.cosine_similarity(model.features(**sample), wanted).mean())
+        # A light cut needs a light touch: a high rate forgets more than a few hundred inputs can teach.
+        rate = float(np.clip(7e-5 * damage, 8e-6, 1e-4)) * 384 / model.spec.width
+        spread = float(wanted.var(0).mean()) + 1e-12
+        terms = {
+            "outputs": lambda ours, theirs: (
+                4 * self._signals.divergence(student.head(ours), student.head(theirs))
+            ),
+            "features": lambda ours, theirs: 0.3 * functional.mse_loss(ours, theirs) / spread,
+        }
+        history = train(
+            self._answer, Headless(student), batches(), terms, steps, rate, has_fast_bf16(model.device), stop
+        )
+        return student.changed(), history.steps

@@ -1,0 +1,99 @@
+"""How much each lever harms this model on this data, alone and before any recovery."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from lissom.data import splits
+from lissom.nn import Encoder
+from lissom.slimming import width
+from lissom.slimming.goal import Goal
+from lissom.slimming.resolution import coarser_grids, lower_resolution
+from lissom.slimming.tokens import Schedule, reduce_tokens, skip_unused
+from lissom.slimming.workshop import Workshop
+
+# (merge, stride), and the strengths at which each is tried.
+TOKEN_STYLES = {(True, 1): (1.2, 2.0, 3.0, 4.5), (True, 2): (1.6, 3.0), (False, 2): (1.2, 3.0)}
+# Strain grows as about this power of divergence.
+STRAIN_POWER = 0.6
+EVALUATIONS = 22
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Divergence against the strength of a lever. It never falls, and is about quadratic between points."""
+
+    strengths: list[float]
+    divergences: list[float]
+
+    def __call__(self, strength: np.ndarray | float) -> np.ndarray:
+        x, y = np.array([0, *self.strengths]), np.maximum.accumulate(np.sqrt([0, *self.divergences]))
+        return (np.interp(strength, x, y) * np.maximum(strength / (x[-1] + 1e-30), 1)) ** 2
+
+
+@dataclass(frozen=True)
+class Survey:
+    resolution: Curve  # by the log of the fall in patches
+    tokens: dict[tuple[bool, int], Curve]  # by the schedule's strength
+    units: list[np.ndarray]  # for each sublayer, the divergence with 0, 1, 2, ... units left
+    strain_rate: float  # strain = strain_rate * divergence ** STRAIN_POWER
+
+
+def survey(workshop: Workshop, goal: Goal, inputs: int) -> Survey:
+    """Runs about EVALUATIONS cut models on `inputs` of the search split."""
+    job, model = workshop.job, workshop.original.model
+    sample = job.search.subset(splits.draw(job.search.strata, inputs, job.seed))
+    observed: list[tuple[float, float]] = []
+
+    def harm(cut: Encoder) -> float:
+        outputs = workshop.outputs(skip_unused(cut), sample.pool)
+        divergence = max(float(workshop.signals.divergence(outputs, sample.outputs)), 1e-9)
+        strain = goal.strain(*workshop.signals.forecast(outputs, sample.outputs, goal.labels(sample)))
+        observed.append((divergence, strain))
+        return divergence
+
+    stem, depth = model.spec.stem, len(model.spec.layers)
+    coarser = coarser_grids(stem)[1:]
+    grids = sorted({*coarser[::2], *coarser[-1:]}, reverse=True)
+    resolution = Curve(
+        [float(np.log(stem.patches / np.prod(grid))) for grid in grids],
+        [harm(lower_resolution(model, grid)) for grid in grids],
+    )
+    tokens = {
+        (merge, stride): Curve(
+            list(strengths),
+            [
+                harm(reduce_tokens(model, Schedule(s, merge, stride).counts(stem.patches, depth), merge))
+                for s in strengths
+            ],
+        )
+        for (merge, stride), strengths in TOKEN_STYLES.items()
+    }
+    units = _unit_harms(workshop, harm)
+    rates = [strain / divergence**STRAIN_POWER for divergence, strain in observed]
+    return Survey(resolution, tokens, units, float(np.median(rates)))
+
+
+def _unit_harms(workshop: Workshop, harm: Callable[[Encoder], float]) -> list[np.ndarray]:
+    """Fisher scores, scaled to what real cuts do: the refit repairs more of some kinds than of others."""
+    model = workshop.original.model
+    usage, rankings = workshop.usage(model)
+    harms = {name: np.zeros(1) for name in width.widths(model.spec.layers)}
+    for kind in ("attention", "mlp"):
+        gains = {name: ranking.gains for name, ranking in rankings.items() if name.endswith(kind)}
+        if not gains:
+            continue
+        threshold = np.quantile(np.concatenate(list(gains.values())), 0.3)
+        counts = {name: max(1, int((gain > threshold).sum())) for name, gain in gains.items()}
+        keep = {name: rankings[name].order[:count].tolist() for name, count in counts.items()}
+        expected = sum(gains[name][count:].sum() for name, count in counts.items())
+        scale = harm(width.cut(model, keep, usage)) / expected if expected > 0 else 1.0
+        for name, gain in gains.items():
+            harms[name] = scale * np.append(gain[::-1].cumsum()[::-1], 0)
+            harms[name][0] = np.inf
+    # A gradient says little about a step as large as removing a sublayer, so the likeliest are tried.
+    last = list(harms)[-2:]
+    for name in sorted((name for name in usage if name not in last), key=lambda name: usage[name].whole)[:5]:
+        harms[name][0] = max(harm(width.cut(model, {name: []}, usage)), harms[name][1])
+    return list(harms.values())

@@ -1,0 +1,91 @@
+"""The final check: save a model, load it again, and judge what was loaded on inputs that steered nothing."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lissom.errors import BudgetError, ModelError
+from lissom.nn import Encoder
+from lissom.results import Quality, Speed
+from lissom.runtime import folder
+from lissom.runtime.backends import ONNX_RUNTIME, Program, run_all
+from lissom.runtime.model import Model, open_folder
+from lissom.runtime.selection import on_device
+from lissom.runtime.timing import summarise, time_in_turns
+from lissom.slimming.clock import Clock
+from lissom.slimming.goal import Goal
+from lissom.slimming.job import Job
+from lissom.slimming.plan import Plan, describe
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A model that is put to the final check."""
+
+    model: Encoder
+    plan: Plan
+    exact: bool = False  # in full precision only
+
+
+@dataclass(frozen=True)
+class Verdict:
+    entry: Entry
+    model: Model
+    answers: np.ndarray
+    quality: Quality
+    speed: Speed
+    failures: list[tuple[Entry, str]]
+
+
+def judge(
+    job: Job, goal: Goal, entries: list[Entry], place: Path, provenance: dict[str, Any], clock: Clock
+) -> Verdict:
+    """Leaves in `place` the first of `entries` that passes."""
+    failures, workload = [], job.workload
+    for entry in entries:
+        clock.announce(f"Saving, reloading and checking: {describe(entry.model.spec, job.encoder.spec)}")
+        preprocessing, plan = job.original.preprocessing, asdict(entry.plan)
+        folder.write_model(place, entry.model, preprocessing, job.classes, plan, provenance, entry.exact)
+        model, race = open_folder(place, workload.batch_size, workload.threads, workload.device, retune=True)
+        if ONNX_RUNTIME in race.refused:
+            raise ModelError(
+                f"on the exported model, ONNX Runtime {race.refused[ONNX_RUNTIME]}; please report this"
+            )
+        answers = run_all(model.runner, job.check.pool.batches(workload.batch_size)).argmax(1).numpy()
+        quality = goal.assess(answers, job.check)
+        if not (objection := goal.quality_objection(quality)):
+            speed = _speed(job, model, clock)
+            objection = goal.speed_objection(
+                speed.over_pytorch, entry.model.parameter_count / job.encoder.parameter_count
+            )
+        if not objection:
+            return Verdict(entry, model, answers, quality, speed, failures)
+        failures.append((entry, objection))
+    way_out = "ask for less" if goal.allowed is None else "loosen the budget"
+    reason = f"the best one {failures[0][1]}" if failures else "none came close, or kept every class"
+    raise BudgetError(f"no model was found with {goal}: {reason}; {way_out}, or give more data or --minutes")
+
+
+def _speed(job: Job, model: Model, clock: Clock) -> Speed:
+    workload, pool = job.workload, job.check.pool
+    turn_seconds = 2 * workload.batch_size * job.upstream_ms / 1000
+    turns = int(np.clip(0.03 * clock.seconds / turn_seconds, 3, 15))
+    rows = np.resize(np.arange(len(pool)), (min(turns, 4), workload.batch_size))
+    unslimmed = Program(job.encoder, pool.batch([0, 0])).start(model.engine, workload)
+    runners = {"PyTorch fp32": job.upstream, "unslimmed": unslimmed, "slimmed": model.runner}
+    times = time_in_turns(runners, on_device(map(pool.batch, rows), workload), turns)
+    original, on_runtime, slimmed = map(
+        summarise, ("PyTorch fp32", model.engine.title(), model.runtime), times.values()
+    )
+    return Speed(
+        batch_size=workload.batch_size,
+        threads=workload.threads,
+        machine=workload.hardware,
+        original=original,
+        original_on_runtime=on_runtime,
+        slimmed=slimmed,
+        over_pytorch=original.ms / slimmed.ms,
+        over_same_runtime=on_runtime.ms / slimmed.ms,
+    )

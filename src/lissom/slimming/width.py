@@ -1,0 +1,103 @@
+"""Levers on width: remove heads, neurons, whole sublayers and classes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from scipy.linalg import lapack
+from torch import Tensor
+
+from lissom.analysis.importance import Usage
+from lissom.families.anatomy import of_encoder
+from lissom.nn import Encoder, LayerSpec
+
+_RIDGE = 0.05
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """A sublayer's units from the most needed to the least."""
+
+    order: np.ndarray  # (units,)
+    gains: np.ndarray  # (units,) the divergence that each one saves, given those before it
+
+
+def widths(layers: Sequence[LayerSpec]) -> dict[str, int]:
+    """The units of each sublayer, by its name."""
+    return {
+        f"blocks.{index}.{kind}": units
+        for index, layer in enumerate(layers)
+        for kind, units in (("attention", layer.heads), ("mlp", layer.neurons))
+    }
+
+
+def rank(usage: Usage) -> Ranking:
+    fisher = usage.fisher.double().numpy()
+    if len(fisher) != len(usage.gram) - 1:
+        order = np.argsort(-fisher, kind="stable")
+        return Ranking(order, fisher[order])
+    # A neuron is worth only what the refit cannot rebuild from the bias and the neurons before it.
+    # Pivoted Cholesky takes, each time, the one with the most of that left.
+    gram = (usage.gram.double() / usage.gram[-1, -1]).numpy()
+    covariance = gram[:-1, :-1] - np.outer(gram[-1, :-1], gram[-1, :-1])
+    weight = np.sqrt(fisher / (gram.diagonal()[:-1] + 1e-30))
+    factor, pivots, independent, _ = lapack.dpstrf(covariance * np.outer(weight, weight))
+    return Ranking(pivots - 1, np.where(np.arange(len(fisher)) < independent, factor.diagonal() ** 2, 0))
+
+
+def refit(weight: Tensor, bias: Tensor, gram: Tensor, channels: Tensor) -> tuple[Tensor, Tensor]:
+    """The layer on `channels` (kept,) alone that is nearest, in least squares, to `weight` (out, in)."""
+    rows = float(gram[-1, -1])
+    gram = gram.to(weight.device, torch.float64) / rows
+    mean = gram[-1, :-1]
+    covariance = gram[:-1, :-1] - mean.outer(mean)
+    kept = weight[:, channels].double()
+    removed = weight.double().index_fill(1, channels, 0)
+    if len(channels):
+        # Solving for the change, with a ridge, leaves the old weights wherever the sample says nothing.
+        own = covariance[channels][:, channels]
+        strength = _RIDGE * len(channels) / rows * own.diagonal().mean() + 1e-20
+        ridge = torch.eye(len(channels), device=weight.device) * strength
+        kept = kept + torch.linalg.solve(own + ridge, covariance[channels] @ removed.T).T
+    return kept.float().contiguous(), (bias + weight.double() @ mean - kept @ mean[channels]).float()
+
+
+@torch.no_grad()
+def cut(
+    model: Encoder, keep: Mapping[str, Sequence[int]], usage: Mapping[str, Usage] | None = None
+) -> Encoder:
+    """A model with only the units in `keep` of the sublayers named there, refitted if `usage` is given.
+
+    Cut before reducing tokens: a layer with no attention cannot rank them.
+    """
+    sublayers, weights, kept = of_encoder(model).sublayers, model.state_dict(), dict(model.kept)
+    units = widths(model.spec.layers)
+    for name, chosen in keep.items():
+        sublayer, (up,) = sublayers[name], sublayers[name].up
+        chosen = sorted(map(int, chosen))
+        every = torch.arange(sublayer.down.in_features, device=model.device)
+        channels = every.view(-1, sublayer.unit_width)[chosen].flatten()
+        rows = torch.cat([channels + start for start in range(0, up.out_features, len(every))])
+        down = sublayer.down.weight[:, channels], sublayer.down.bias.detach()
+        if usage:
+            down = refit(sublayer.down.weight, sublayer.down.bias, usage[name].gram, channels)
+        weights |= {f"{name}.up.weight": up.weight[rows], f"{name}.up.bias": up.bias[rows]}
+        weights |= {
+            f"{name}.down.weight": down[0],
+            f"{name}.down.bias" if chosen else f"{name}.bias": down[1],
+        }
+        kept[name] = [kept.get(name, range(sublayer.units))[unit] for unit in chosen]
+        units[name] = len(chosen)
+    counts = list(units.values())
+    layers = tuple(
+        replace(layer, heads=heads, neurons=neurons) if heads else LayerSpec(0, neurons)
+        for layer, heads, neurons in zip(model.spec.layers, counts[::2], counts[1::2], strict=True)
+    )
+    return Encoder(replace(model.spec, layers=layers), weights, kept)
+
+
+def keep_classes(model: Encoder, places: Sequence[int]) -> Encoder:
+    """A model with only these outputs."""
+    head = {f"head.{name}": tensor[list(places)] for name, tensor in model.head.state_dict().items()}
+    return model.changed(head, outputs=len(places))

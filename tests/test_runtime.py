@@ -1,0 +1,161 @@
+import json
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+import toys
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+import lissom
+from lissom.data.images import Preprocessing
+from lissom.data.labels import Classes
+from lissom.runtime import atomic, backends, folder
+from lissom.runtime.selection import relative_error
+from lissom.runtime.workload import Workload
+from lissom.slimming import precision, width
+from lissom.slimming.resolution import coarser_grids, lower_resolution
+from lissom.slimming.tokens import reduce_tokens, skip_unused
+
+FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
+
+
+def random_model(family, seed, int8):
+    random, model = np.random.default_rng(seed), toys.encoder(family)
+    keep = {
+        name: random.permutation(units)[: random.integers(units + 1)]
+        for name, units in width.widths(model.spec.layers).items()
+        if name != "blocks.0.attention"
+    }
+    grids = coarser_grids(model.spec.stem)
+    model = lower_resolution(width.cut(model, keep), grids[random.integers(len(grids))])
+    counts = np.sort(random.integers(1, model.spec.stem.patches + 1, 4))[::-1].tolist()
+    model = skip_unused(reduce_tokens(model, counts, merge=bool(random.integers(2))))
+    return precision.quantise_for_timing(model) if int8 else model
+
+
+def write(place, model):
+    stem = model.spec.stem
+    preprocessing = Preprocessing(stem.channels, stem.image, stem.image)
+    folder.write_model(place, model, preprocessing, Classes.named("abcde"), {}, {})
+
+
+@pytest.mark.parametrize("family", toys.FAMILIES)
+@settings(max_examples=3, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+@given(seed=st.integers(0, 10**6), int8=st.booleans())
+def test_random_plans_survive_saving_and_export_at_any_batch_size(family, seed, int8):
+    model = random_model(family, seed, int8)
+    pixels = toys.inputs_for(model.dequantised(), 8)["pixel_values"]
+    expected = model(pixels).detach()
+    with tempfile.TemporaryDirectory() as place:
+        write(Path(place), model)
+        saved = folder.read_model(Path(place))
+        alone = onnxruntime.InferenceSession(Path(place) / "model.onnx")
+    assert saved.encoder.spec == model.spec and saved.encoder.kept == model.kept
+    assert torch.equal(saved.encoder(pixels), expected)
+    openvino = saved.program.start(backends.Runtime("openvino", "fp32"), Workload.of(3, device="cpu"))
+    for run in (lambda x: torch.tensor(alone.run(None, {"pixel_values": x.numpy()})[0]), lambda x: openvino({"pixel_values": x})):
+        for size in (1, 3, 8):
+            outputs = torch.cat([run(part) for part in pixels.split(size)])
+            # In int8 a value on the edge between two codes may round either way.
+            assert relative_error(outputs, expected) < (0.02 if int8 else 1e-4)
+            assert int8 or (outputs - expected).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("runtime", ["openvino", "onnxruntime", "pytorch"])
+def test_an_answer_does_not_depend_on_batch_mates(runtime, slimmed, unseen):
+    model = lissom.load(slimmed, runtime=runtime, device="cpu")
+    paths = sorted(unseen.rglob("*.png"))[::12]
+    together, alone = model.predict(paths), np.concatenate([model.predict([path]) for path in paths])
+    assert relative_error(torch.tensor(alone), torch.tensor(together)) < 0.02
+    assert (alone.argmax(1) == together.argmax(1)).all()
+
+
+def test_a_runtime_that_fails_the_probe_is_not_used(spare, monkeypatch):
+    start = backends.Program.start
+
+    def faulty(program, runtime, workload):
+        runner = start(program, runtime, workload)
+        return runner if runtime.backend == "pytorch" else lambda batch: runner(batch).flip(1)
+
+    monkeypatch.setattr(backends.Program, "start", faulty)
+    assert lissom.load(spare).runtime.startswith("PyTorch")
+    outcomes = lissom.tune(spare, device="cpu").set_index("runtime")["outcome"]
+    assert all(("off by" in outcome) != runtime.startswith("PyTorch") for runtime, outcome in outcomes.items())
+
+
+def test_the_tuned_runtime_is_trusted_only_on_its_own_machine(spare, monkeypatch):
+    tuning = replace(folder.read_tuning(spare), runtime=backends.PYTORCH)
+    started, start = [], backends.Program.start
+    monkeypatch.setattr(backends.Program, "start", lambda *args: started.append(args[1]) or start(*args))
+    folder.write_tuning(spare, tuning)
+    assert lissom.load(spare).runtime == "PyTorch fp32" and len(started) == 1
+    folder.write_tuning(spare, replace(tuning, machine={"cpu": "another"}))
+    lissom.load(spare, device="cpu")
+    assert started[1:] == backends.available("cpu")
+
+
+def edit(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda at: (at / "model.onnx").write_bytes((at / "model.onnx").read_bytes()[:-9]), "model.onnx was cut short"),
+        (lambda at: (at / "model.safetensors").unlink(), "model.safetensors"),
+        (lambda at: (at / "lissom.json").write_text("{"), "damaged"),
+        (lambda at: edit(at / "lissom.json", lambda c: c.update(format=99)), "upgrade lissom"),
+        (lambda at: edit(at / "lissom.json", lambda c: c["stages"][0]["spec"].update(width=7)), "damaged"),
+        (lambda at: edit(at / "lissom.json", lambda c: c["labels"]["names"].pop()), "damaged"),
+    ],
+)
+def test_a_damaged_folder_is_refused_with_the_cause(damage, message, spare):
+    damage(spare)
+    with pytest.raises(lissom.ModelError, match=message):
+        lissom.load(spare)
+
+
+def test_format_1_still_gives_the_same_answers(tmp_path):
+    model = lissom.load(shutil.copytree(FORMAT_1, tmp_path / "old"), runtime="onnxruntime", device="cpu")
+    random = np.random.default_rng(0)
+    photos = [toys.stripes(kind, random) for kind in model.labels]
+    expected = json.loads(FORMAT_1.with_suffix(".json").read_text())
+    np.testing.assert_allclose(model.predict(photos), expected, atol=0.05)
+
+
+def test_only_lissoms_own_folder_is_replaced(result, spare, tmp_path):
+    assert result.save(spare) == spare and not list(tmp_path.glob("*lissom-*"))
+    (spare / "notes.txt").write_text("mine")
+    (theirs := tmp_path / "theirs").mkdir()
+    (theirs / "model.onnx").write_text("mine")
+    for target in (spare, theirs, spare / "notes.txt", spare / "notes.txt" / "below"):
+        with pytest.raises(lissom.OutputError):
+            result.save(target)
+    assert (spare / "notes.txt").read_text() == (theirs / "model.onnx").read_text() == "mine"
+
+
+def test_a_failed_write_leaves_the_earlier_result(spare, tmp_path):
+    with pytest.raises(lissom.OutputError, match="No space"), atomic.new_folder(spare, folder.check_replaceable) as new:
+        (new / "lissom.json").write_text("half")
+        raise OSError(28, "No space left on device")
+    assert list(tmp_path.iterdir()) == [spare] and folder.read_model(spare).manifest.format == 1
+
+
+def test_a_tensor_of_the_wrong_shape_is_refused(result):
+    with pytest.raises(lissom.DataError, match=r"\(batch, 3, 48, 48\)"):
+        result.model(pixel_values=torch.zeros(1, 3, 32, 32))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_gives_the_cpus_answers(toy, photos, unseen, tmp_path):
+    lissom.slim(toy, photos, output=tmp_path / "out", device="cuda", batch_size=256, max_drop=3, quiet=True)
+    on_gpu, on_cpu = (lissom.load(tmp_path / "out", device=device).predict(unseen) for device in ("cuda", "cpu"))
+    assert (on_gpu.argmax(1) == on_cpu.argmax(1)).mean() > 0.98

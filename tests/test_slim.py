@@ -1,0 +1,141 @@
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import timm
+import torch
+import toys
+from safetensors.torch import load_file
+
+import lissom
+from lissom.slimming import search
+from lissom.slimming.goal import Goal
+from lissom.slimming.workshop import Workshop
+
+QUIET = {"quiet": True, "device": "cpu"}
+
+
+def recalls(model, folder):
+    return {
+        kind.name: np.mean(np.array(model.labels)[model.predict(kind).argmax(1)] == kind.name) for kind in folder.iterdir()
+    }
+
+
+def test_the_result_is_cut_faster_and_within_budget(result, slimmed):
+    summary = json.loads((slimmed / "summary.json").read_text())
+    assert summary == json.loads(json.dumps(result.summary))
+    assert summary["quality"]["loss"]["value"] <= 3 and summary["speed"]["over_pytorch"] >= 1
+    assert not summary["description"].startswith("uncut")
+    assert [summary["data"][part] for part in ("train", "search", "check")] == [300, 150, 150]
+    assert result.model.labels == ["upright", "level", "rising", "checked"]
+    assert json.loads((slimmed / "lissom.json").read_text())["labels"]["indices"] == [0, 2, 3, 4]
+
+
+def test_a_class_with_two_percent_of_the_photos_keeps_its_recall(slimmed, toy, unseen):
+    before, after = recalls(lissom.load(toy), unseen), recalls(lissom.load(slimmed), unseen)
+    assert before["checked"] > 0.95 and after["checked"] >= before["checked"] - 0.1
+
+
+def test_a_plan_replays_exactly(toy, photos, slimmed, tmp_path):
+    lissom.slim(toy, photos, output=tmp_path / "again", only_classes=True, max_drop=3, plan=slimmed / "lissom.json", **QUIET)
+    first, second = (load_file(folder / "model.safetensors") for folder in (slimmed, tmp_path / "again"))
+    assert first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def test_the_final_check_is_the_users_and_is_never_trained_on(toy, photos, unseen, slimmed, tmp_path, monkeypatch):
+    data = shutil.copytree(photos, tmp_path / "data" / "train").parent
+    shutil.copytree(unseen, data / "val")
+    shutil.copy(unseen / "level" / "000.png", data / "train" / "level" / "leak.png")
+    seen, build = [], Workshop.__init__
+    monkeypatch.setattr(Workshop, "__init__", lambda self, job: seen.append(job) or build(self, job))
+    monkeypatch.setattr(search, "_STINTS", ())
+    result = lissom.slim(toy, data, only_classes=True, max_drop=3, **QUIET)
+    steering = seen[0].train.pool.names + seen[0].search.pool.names
+    assert len(steering) == 600 and not any("val" in name.split("/") or "leak" in name for name in steering)
+    assert result.summary["quality"]["score"] == pytest.approx(100 * np.mean([*recalls(result.model, unseen).values()]))
+
+
+def test_a_size_is_reached_without_labels_and_the_model_is_left_alone(toy, photos):
+    model = timm.create_model(f"local-dir:{toy}", pretrained=True).train()
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    result = lissom.slim(model, sorted(photos.rglob("*.png")), size=0.5, **QUIET)
+    now, originally = result.summary["parameters"]
+    assert originally == pytest.approx(sum(p.numel() for p in model.parameters()), rel=0.01)
+    assert 0.3 * originally < now <= 0.5 * originally and result.summary["quality"]["measure"] == "agreement"
+    assert model.training and all(torch.equal(before[name], tensor) for name, tensor in model.state_dict().items())
+
+
+@pytest.mark.parametrize("goal", [{"speedup": 1000}, {"size": 0.002}])
+def test_a_goal_out_of_reach_fails_cleanly(goal, toy, photos, tmp_path):
+    with pytest.raises(lissom.BudgetError, match="out of reach"):
+        lissom.slim(toy, photos, output=tmp_path / "out", limit=120, **goal, **QUIET)
+    assert not list(tmp_path.iterdir())
+
+
+def test_ctrl_c_saves_the_best_checked_model(toy, photos, tmp_path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(search.Search, "_advance", interrupt)
+    result = lissom.slim(toy, photos, output=tmp_path / "out", max_drop=3, **QUIET)
+    assert "interrupted" in result.summary["notes"][0] and result.summary["quality"]["loss"]["value"] <= 3
+    assert lissom.load(tmp_path / "out").labels == toys.CLASSES
+
+
+def test_models_that_fail_the_final_check_give_way_to_an_uncut_one(toy, photos, monkeypatch):
+    # A search that believes that nothing it does can harm.
+    monkeypatch.setattr(Goal, "strain", lambda *arguments: 0.0)
+    monkeypatch.setattr(search, "_STINTS", ())
+    evaluate = search.evaluate
+    monkeypatch.setattr(search, "evaluate", lambda *a: replace(evaluate(*a), keeps_classes=True, strain=0.0))
+    result = lissom.slim(toy, photos, **QUIET)
+    assert result.summary["description"].startswith("uncut") and result.summary["quality"]["loss"]["value"] <= 1
+    assert "in the final check" in result.summary["notes"][0]
+
+
+def test_ten_photos_give_a_safe_result(toy, photos):
+    paths = sorted(photos.rglob("*.png"))[::60]
+    result = lissom.slim(toy, paths, **QUIET)
+    assert result.summary["description"] == "uncut" and "Nothing was cut" in result.summary["notes"][0]
+    np.testing.assert_allclose(result.model.predict(paths), lissom.load(toy).predict(paths), atol=0.2)
+
+
+def test_a_slimmed_model_can_be_slimmed_again(slimmed, unseen, monkeypatch):
+    monkeypatch.setattr(search, "_STINTS", ())
+    monkeypatch.setattr(Goal, "speed_objection", lambda *arguments: None)
+    result = lissom.slim(slimmed, unseen, max_drop=5, **QUIET)
+    assert result.model.classes.indices == (0, 2, 3, 4) and result.summary["quality"]["loss"]["value"] <= 5
+
+
+def test_a_misspelt_class_folder_is_an_error(toy, tmp_path):
+    toys.draw_photos(tmp_path, {"level": 3, "rising": 3}, seed=0)
+    (tmp_path / "level").rename(tmp_path / "levle")
+    with pytest.raises(lissom.DataError, match=r"'levle' matches none.*did you mean 'level'"):
+        lissom.slim(toy, tmp_path, **QUIET)
+
+
+def test_wrong_labels_stop_the_run(toy, unseen):
+    with pytest.raises(lissom.DataError, match="near chance"):
+        lissom.slim(toy, unseen, labels=toys.CLASSES[1:] + toys.CLASSES[:1], **QUIET)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_drop": -1}, "--max-drop must be"),
+        ({"min_agreement": 0.95}, "--min-agreement must be"),
+        ({"max_drop": float("nan")}, "--max-drop must be"),
+        ({"max_drop": 1, "speedup": 2}, "just one of"),
+        ({"max_drop": 1, "no_labels": True}, "needs labels"),
+        ({"protect": "falling"}, "too few inputs of 'falling'"),
+        ({"minutes": 0}, "--minutes"),
+        ({"batch_size": 0}, "--batch-size"),
+        ({"plan": "absent.json"}, "--plan"),
+        ({"max_dorp": 1}, "no option 'max_dorp'"),
+    ],
+)
+def test_bad_options_are_named(options, message, toy, unseen):
+    with pytest.raises(lissom.LissomError, match=message):
+        lissom.slim(toy, unseen, **options, **QUIET)
