@@ -8,8 +8,8 @@ import transformers
 from PIL import Image
 
 import lissom
-from lissom.families.convert import anatomy_of, convert
-from lissom.families.loading import load_original
+from lissom.families.convert import convert
+from lissom.families.loading import Loader
 
 DEIT = "timm/deit_small_patch16_224.fb_in1k"
 VIT = "google/vit-base-patch16-224"
@@ -27,16 +27,20 @@ def upstream_logits(name, photo):
 @torch.no_grad()
 def test_a_converted_checkpoint_equals_upstream_from_a_photo(name):
     photo = Image.effect_mandelbrot((333, 250), (-2, -1, 1, 1), 40).convert("RGB")
-    original = load_original(name)
+    original = Loader().load(name)
     batch = original.preprocessing.collate([original.preprocessing.prepare(photo)])
-    converted = convert(anatomy_of(original.model))(**batch)
+    converted = convert(original.anatomy)(**batch)
     np.testing.assert_allclose(converted, upstream_logits(name, photo), atol=0.03 if name == VIT else 1e-4)
     assert original.classes.find("n02099601") == original.classes.find("golden_retriever") == 207
     assert len(original.revision) == 40
 
 
 def test_a_short_run_on_real_photos(real_data):
-    result = lissom.slim(DEIT, real_data / "dogs/train", only_classes=True, max_drop=3, minutes=2, limit=400, quiet=True)
-    table = lissom.compare(DEIT, result.model, data=real_data / "dogs/test", only_classes=True, limit=200).table
+    result = lissom.slim(
+        DEIT, real_data / "dogs/train", only_classes=True, max_drop=3, minutes=2, limit=400, quiet=True
+    )
+    table = lissom.compare(
+        DEIT, result.model, data=real_data / "dogs/test", only_classes=True, limit=200
+    ).table
     assert result.summary["quality"]["loss"]["value"] <= 3 and len(result.model.labels) == 10
     assert table["accuracy"][0] > 93 and table["lost"][1] <= 6

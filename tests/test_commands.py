@@ -27,7 +27,9 @@ def command(monkeypatch, capsys):
 
 
 def test_slim_writes_the_folder_and_a_short_summary(command, toy, photos, tmp_path):
-    status, out, err = command("slim", toy, photos, "-o", tmp_path / "out", "--limit", 20, "--mean", "0.5", "--device", "cpu")
+    status, out, err = command(
+        "slim", toy, photos, "-o", tmp_path / "out", "--limit", 20, "--mean", "0.5", "--device", "cpu"
+    )
     assert status == 0 and "left]" in err and len(out.splitlines()) < 16
     assert "the original in PyTorch" in out and "mean 0.5, 0.5, 0.5" in out
     files = {"lissom.json", "model.safetensors", "model.onnx", "runtime.json", "summary.json", "report.html"}
@@ -38,12 +40,23 @@ def test_compare_equals_a_direct_count(command, toy, slimmed, unseen, tmp_path):
     comparison = lissom.compare(toy, slimmed, data=unseen, only_classes=True)
     model = lissom.load(slimmed)
     truth = [model.labels.index(path.parent.name) for path in sorted(unseen.rglob("*.png"))]
-    before, after = lissom.load(toy).predict(unseen)[:, [0, 2, 3, 4]].argmax(1), model.predict(unseen).argmax(1)
-    assert comparison.table["accuracy"].tolist() == pytest.approx([100 * np.mean(a == truth) for a in (before, after)])
+    before, after = (
+        lissom.load(toy).predict(unseen)[:, [0, 2, 3, 4]].argmax(1),
+        model.predict(unseen).argmax(1),
+    )
+    assert comparison.table["accuracy"].tolist() == pytest.approx(
+        [100 * np.mean(a == truth) for a in (before, after)]
+    )
     assert comparison.table["agreement"].tolist() == pytest.approx([100, 100 * np.mean(before == after)])
     assert comparison.classes["inputs"].tolist() == [60] * 4 and "<iframe" in comparison._repr_html_()
-    status, out, _ = command("compare", toy, slimmed, "--data", unseen, "--limit", 16, "-o", tmp_path / "c.html")
-    assert status == 0 and "speedup_same_runtime" in out and "--only-classes" in (tmp_path / "c.html").read_text()
+    status, out, _ = command(
+        "compare", toy, slimmed, "--data", unseen, "--limit", 16, "-o", tmp_path / "c.html"
+    )
+    assert (
+        status == 0
+        and "speedup_same_runtime" in out
+        and "--only-classes" in (tmp_path / "c.html").read_text()
+    )
 
 
 def test_run_keeps_a_row_for_a_broken_photo(command, slimmed, unseen, tmp_path):
@@ -52,7 +65,11 @@ def test_run_keeps_a_row_for_a_broken_photo(command, slimmed, unseen, tmp_path):
     status, out, err = command("run", slimmed, *inputs)
     rows = list(csv.DictReader(io.StringIO(out)))
     assert status == 1 and "1 of 3" in err
-    assert [(row["label"], bool(row["error"])) for row in rows] == [("level", False), ("", True), ("upright", False)]
+    assert [(row["label"], bool(row["error"])) for row in rows] == [
+        ("level", False),
+        ("", True),
+        ("upright", False),
+    ]
     command("run", slimmed, *inputs, "-o", tmp_path / "out.npy")
     logits = np.load(tmp_path / "out.npy")
     assert np.isnan(logits[1]).all()
@@ -75,7 +92,7 @@ def test_users_text_stays_text(command, toy, tmp_path):
     data = toys.draw_photos(tmp_path / "data", dict.fromkeys(toys.CLASSES, 2), seed=0)
     for old, new in zip(toys.CLASSES, names, strict=True):
         (data / old).rename(data / new)
-    result = lissom.slim(toy, data, labels=names, output=tmp_path / "out", quiet=True, device="cpu")
+    result = lissom.slim(toy, data, labels=names, out=tmp_path / "out", quiet=True, device="cpu")
     page = (tmp_path / "out" / "report.html").read_text()
     assert "&lt;script&gt;alert" in page and "<script" not in page and "\x1b" not in repr(result)
     out = command("run", tmp_path / "out", data)[1]
@@ -84,7 +101,13 @@ def test_users_text_stays_text(command, toy, tmp_path):
 
 def test_the_report_has_every_part_and_fetches_nothing(slimmed):
     page = (slimmed / "report.html").read_text()
-    for part in ("Quality against time", "each lever bought", "left of each layer", "Quality by class", "Answers that changed"):
+    for part in (
+        "Quality against time",
+        "each lever bought",
+        "left of each layer",
+        "Quality by class",
+        "Answers that changed",
+    ):
         assert part in page
     assert all(url.startswith("data:") for url in re.findall(r'(?:src|href)="([^"]*)"', page))
 
@@ -98,7 +121,7 @@ def test_the_report_has_every_part_and_fetches_nothing(slimmed):
         ("slim {toy} {photos} -o {photos}", "which lissom did not write"),
         ("slim {toy} {photos} -o {out} --mean grey", "--mean takes numbers"),
         ("slim {toy} {photos} -o {out} --minutes soon", "--minutes"),
-        ("slim {toy} {photos}", "--output"),
+        ("slim {toy} {photos}", "--out"),
         ("run {toy} {photos} -o {out}.xlsx", ".csv or"),
         ("compare {toy} --data {photos}", "two models"),
         ("tune {toy}", "no lissom.json"),
@@ -114,7 +137,12 @@ def test_an_error_is_one_line_and_status_2(words, message, command, toy, photos,
 
 def test_help_does_not_import_pytorch():
     code = "import sys, lissom.cli; assert 'torch' not in sys.modules; lissom.cli.main()"
-    assert "slim" in subprocess.run([sys.executable, "-c", code, "--help"], capture_output=True, text=True, check=True).stdout
+    assert (
+        "slim"
+        in subprocess.run(
+            [sys.executable, "-c", code, "--help"], capture_out=True, text=True, check=True
+        ).stdout
+    )
 
 
 def test_the_runtimes_leave_no_telemetry_identifier(slimmed, tmp_path):
@@ -125,5 +153,7 @@ def test_the_runtimes_leave_no_telemetry_identifier(slimmed, tmp_path):
         "import os, sys; sys.addaudithook(lambda event, _: event in ('socket.connect', 'socket.getaddrinfo') and os._exit(9));"
         "import lissom; lissom.tune(sys.argv[1], device='cpu')"
     )
-    subprocess.run([sys.executable, "-c", code, model], env={"HOME": str(home), "PATH": os.environ["PATH"]}, check=True)
+    subprocess.run(
+        [sys.executable, "-c", code, model], env={"HOME": str(home), "PATH": os.environ["PATH"]}, check=True
+    )
     assert not [path for path in home.rglob("*") if path.is_file()]

@@ -7,13 +7,15 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lissom
 from lissom.data import sources, splits
-from lissom.data.images import Preprocessing, UnreadableError, open_image
+from lissom.data.batch import UnreadableError
+from lissom.data.images import ImagePreprocessing, open_image
 from lissom.data.labels import Classes
 from lissom.data.pool import Reader
+from lissom.data.sources import Source
 from lissom.families.from_timm import imagenet
 
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(256, size=(12, 20, 3), dtype=np.uint8))
-PLAIN = Preprocessing(3, (8, 8), (8, 8), mean=(0.5,) * 3, std=(0.5,) * 3)
+PLAIN = ImagePreprocessing(3, (8, 8), (8, 8), mean=(0.5,) * 3, std=(0.5,) * 3)
 
 
 def put(folder, *names):
@@ -45,32 +47,43 @@ def test_what_is_transparent_is_white_and_cmyk_keeps_its_colours():
 
 def test_a_sliver_is_refused_before_it_fills_the_memory():
     with pytest.raises(UnreadableError, match="too thin"):
-        Preprocessing(3, (224, 224), (256, 256), "crop", mean=(0,) * 3, std=(1,) * 3).prepare(Image.new("L", (60000, 1)))
+        ImagePreprocessing(3, (224, 224), (256, 256), "crop", mean=(0,) * 3, std=(1,) * 3).prepare(
+            Image.new("L", (60000, 1))
+        )
 
 
 def test_every_awkward_image_is_read(real_data):
-    examples = sources.read(real_data / "awkward-images")
+    examples = Source().read(real_data / "awkward-images")
     reader = Reader(PLAIN, threads=2)
     reader.read(examples, np.zeros(len(examples)))
     assert len(examples) == 28 and not reader.unreadable
 
 
 def test_subfolders_are_labels_and_litter_is_not_data(tmp_path):
-    put(tmp_path, "cat/a.JPG", "cat/deep/b.png", "собака/c.webp", "loose.png", "cat/._a.jpg", ".cache/d.png", "Thumbs.db")
+    put(
+        tmp_path,
+        "cat/a.JPG",
+        "cat/deep/b.png",
+        "собака/c.webp",
+        "loose.png",
+        "cat/._a.jpg",
+        ".cache/d.png",
+        "Thumbs.db",
+    )
     (tmp_path / "cat" / "loop").symlink_to(tmp_path)
-    assert [example.label for example in sources.read(tmp_path)] == ["cat", "cat", None, "собака"]
+    assert [example.label for example in Source().read(tmp_path)] == ["cat", "cat", None, "собака"]
 
 
 def test_train_and_val_are_splits_not_classes(tmp_path):
     put(tmp_path, "train/cat/a.png", "train/dog/b.png", "val/cat/c.png", "test/cat/d.png")
-    train, check = sources.read_with_check(tmp_path, None)
+    train, check = Source().read_with_check(tmp_path, None)
     assert [[example.label for example in part] for part in (train, check)] == [["cat", "dog"], ["cat"]]
     with pytest.raises(lissom.DataError, match="splits, not classes"):
-        sources.read(tmp_path)
+        Source().read(tmp_path)
 
 
 def test_train_can_be_a_class(tmp_path):
-    train, check = sources.read_with_check(put(tmp_path, "train/a.png", "bus/b.png"), None)
+    train, check = Source().read_with_check(put(tmp_path, "train/a.png", "bus/b.png"), None)
     assert [example.label for example in train] == ["bus", "train"] and check is None
 
 
@@ -86,29 +99,35 @@ PIXELS, LABELS = torch.randn(5, 3, 8, 8), torch.tensor([2, 0, 1, 1, 0])
         list(zip(PIXELS, LABELS, strict=True)),
         TensorDataset(PIXELS, LABELS),
         DataLoader(TensorDataset(PIXELS, LABELS), batch_size=2),
-        DataLoader([{"pixel_values": x, "labels": y} for x, y in zip(PIXELS, LABELS, strict=True)], batch_size=3),
+        DataLoader(
+            [{"pixel_values": x, "labels": y} for x, y in zip(PIXELS, LABELS, strict=True)], batch_size=3
+        ),
     ],
 )
 def test_every_kind_of_python_data_gives_the_same_examples(data):
-    examples = sources.read(data)
+    examples = Source().read(data)
     assert [example.label for example in examples] == LABELS.tolist()
-    assert torch.equal(PLAIN.collate([PLAIN.prepare(example.fetch()) for example in examples])["pixel_values"], PIXELS)
+    assert torch.equal(
+        PLAIN.collate([PLAIN.prepare(example.fetch()) for example in examples])["pixel_values"], PIXELS
+    )
 
 
-@pytest.mark.parametrize("data", [["a.png", "b.png"], [("a.png", "cat"), ("b.png", "dog")], [PIXELS[0], PIXELS[1]]])
+@pytest.mark.parametrize(
+    "data", [["a.png", "b.png"], [("a.png", "cat"), ("b.png", "dog")], [PIXELS[0], PIXELS[1]]]
+)
 def test_two_inputs_are_not_taken_for_inputs_and_labels(data):
-    assert len(sources.read(data)) == 2 and sources.read(data)[1].name in ("b.png", "#1")
+    assert len(Source().read(data)) == 2 and Source().read(data)[1].name in ("b.png", "#1")
 
 
 def test_a_data_sets_own_class_names_are_used(tmp_path):
     folder = torchvision.datasets.ImageFolder(put(tmp_path, "ant/a.png", "bee/b.png"))
-    assert [example.label for example in sources.read(torch.utils.data.Subset(folder, [1]))] == ["bee"]
+    assert [example.label for example in Source().read(torch.utils.data.Subset(folder, [1]))] == ["bee"]
 
 
 def test_a_long_sorted_stream_is_thinned_without_losing_a_class(monkeypatch):
     monkeypatch.setattr(sources, "MAX_STREAMED", 200)
     labels = np.repeat([0, 1, 2], [1200, 5, 600])
-    counts = np.bincount([example.label for example in sources.read(("x", label) for label in labels)])
+    counts = np.bincount([example.label for example in Source().read(("x", label) for label in labels)])
     assert counts.sum() <= 200 and counts[1] == 5 and counts[0] == pytest.approx(2 * counts[2], rel=0.25)
 
 
@@ -117,11 +136,13 @@ def test_broken_and_duplicate_photos_are_counted_and_left_out(tmp_path):
     Image.open(tmp_path / "a.png").save(tmp_path / "copy.bmp")
     (tmp_path / "cut.png").write_bytes((tmp_path / "b.png").read_bytes()[:90])
     reader = Reader(PLAIN, threads=2)
-    assert len(reader.read(sources.read(tmp_path), np.zeros(4))) == 2
+    assert len(reader.read(Source().read(tmp_path), np.zeros(4))) == 2
     assert reader.duplicates == 1 and list(reader.unreadable) == [str(tmp_path / "cut.png")]
 
 
-@pytest.mark.parametrize("label", ["n02099601", "N02099601", "Golden_Retriever", "golden retriever", "207", "0207", 207])
+@pytest.mark.parametrize(
+    "label", ["n02099601", "N02099601", "Golden_Retriever", "golden retriever", "207", "0207", 207]
+)
 def test_labels_match_by_name_wordnet_id_or_index(label):
     assert imagenet().find(label) == 207
     assert imagenet().only([5, 207]).find(label) == 1
@@ -141,7 +162,11 @@ def test_unknown_and_ambiguous_labels_are_errors():
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("a.txt", "\ufeffant\r\nbée\r\n\r\n"), ("a.json", '["ant", "bée"]'), ("a.json", '{"1": "bée", "0": "ant"}')],
+    [
+        ("a.txt", "\ufeffant\r\nbée\r\n\r\n"),
+        ("a.json", '["ant", "bée"]'),
+        ("a.json", '{"1": "bée", "0": "ant"}'),
+    ],
 )
 def test_label_files(name, content, tmp_path):
     (tmp_path / name).write_bytes(content.encode())

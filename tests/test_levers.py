@@ -7,14 +7,14 @@ import toys
 from torch.nn import functional
 
 from lissom.analysis.importance import measure_usage
-from lissom.families.anatomy import of_encoder
+from lissom.families.anatomy import Upstream, of_encoder
 from lissom.families.convert import anatomy_of, convert
-from lissom.families.original import Logits
 from lissom.nn import Int8Linear, tokens
-from lissom.quality import Signals
+from lissom.nn.block import Layout
+from lissom.quality.decisions import Classifier
 from lissom.slimming import cost, precision, width
-from lissom.slimming.resolution import lower_resolution
-from lissom.slimming.tokens import Schedule, reduce_tokens, skip_unused
+from lissom.slimming.resolution import coarser_grids, lower_resolution
+from lissom.slimming.tokens import Schedule, reduce_tokens, skip_unused, with_counts, with_layers
 
 
 def close(actual, expected):
@@ -22,24 +22,31 @@ def close(actual, expected):
 
 
 def probe_of(model, inputs):
-    signals, generator = Signals(model(**inputs).detach()), torch.manual_seed(0)
-    return signals, lambda batch: signals.probe(model(**batch), generator)
+    judge, generator = Classifier(model(**inputs).detach(), "abcde"), torch.manual_seed(0)
+    return judge, lambda batch: judge.probe(model(**batch), generator)
 
 
 def mask(sublayer, units):
     keep = torch.zeros(sublayer.units).index_fill(0, torch.tensor(units, dtype=torch.long), 1)
-    return sublayer.down.register_forward_pre_hook(lambda _, x: x[0] * keep.repeat_interleave(sublayer.unit_width))
+    return sublayer.down.register_forward_pre_hook(
+        lambda _, x: x[0] * keep.repeat_interleave(sublayer.unit_width)
+    )
 
 
 @pytest.mark.parametrize("family", toys.FAMILIES)
 def test_cutting_equals_masking_the_upstream_model(family):
     model = toys.upstream(family)
     anatomy, inputs = anatomy_of(model), toys.inputs_for(model, 3)
-    keep = {"blocks.0.attention": [1], "blocks.1.mlp": [0, 5, 9, 30], "blocks.2.attention": [], "blocks.3.mlp": []}
+    keep = {
+        "blocks.0.attention": [1],
+        "blocks.1.mlp": [0, 5, 9, 30],
+        "blocks.2.attention": [],
+        "blocks.3.mlp": [],
+    }
     cut = width.cut(convert(anatomy), keep)
     for name, units in keep.items():
         mask(anatomy.sublayers[name], units)
-    close(cut(**inputs), Logits(model)(**inputs))
+    close(cut(**inputs), Upstream(anatomy_of(model))(**inputs))
     assert cut.kept == keep
 
 
@@ -73,13 +80,13 @@ def test_a_copied_neuron_is_ranked_last_and_costs_nothing():
 def test_fisher_scores_predict_the_divergence_of_weakening_a_head():
     model = toys.encoder()
     inputs = toys.inputs_for(model, 64)
-    signals, probe = probe_of(model, inputs)
+    judge, probe = probe_of(model, inputs)
     scores = measure_usage(of_encoder(model), probe, [inputs] * 20)["blocks.1.attention"].fisher
     before = model(**inputs).double()
     for head, score in enumerate(scores):
         weaker = model.clone()
         weaker.blocks[1].attention.down.weight.data[:, 8 * head : 8 * head + 8] *= 0.98
-        divergence = signals.divergence(weaker(**inputs).double(), before).item()
+        divergence = judge.divergence(weaker(**inputs).double(), before).item()
         assert float(score) == pytest.approx(divergence / 0.02**2, rel=0.25)
 
 
@@ -88,7 +95,7 @@ def test_skipping_unused_work_changes_no_output(family):
     model = toys.encoder(family)
     inputs, lean = toys.inputs_for(model, 3), skip_unused(model)
     close(lean(**inputs), model(**inputs))
-    if model.spec.readout:
+    if model.spec.head.reads_only_class:
         assert lean.spec.flow[-1][1] == model.spec.stem.prefix
 
 
@@ -100,7 +107,9 @@ def test_lower_resolution_equals_upstream_on_shrunken_patches():
     shrunken = functional.interpolate(patches, 8, mode="bicubic", antialias=True)
     image = shrunken.view(2, 3, 4, 4, 8, 8).transpose(3, 4).reshape(2, 3, 32, 32)
     grid = model.pos_embed[:, 1:].mT.unflatten(2, (6, 6))
-    positions = torch.cat([model.pos_embed[:, :1], functional.interpolate(grid, 4, mode="bicubic").flatten(2).mT], 1)
+    positions = torch.cat(
+        [model.pos_embed[:, :1], functional.interpolate(grid, 4, mode="bicubic").flatten(2).mT], 1
+    )
     model.pos_embed, model.patch_embed.img_size = torch.nn.Parameter(positions), (32, 32)
     close(lowered(pixels), model(image))
 
@@ -108,7 +117,9 @@ def test_lower_resolution_equals_upstream_on_shrunken_patches():
 def test_dropping_tokens_equals_masking_them_upstream():
     model = toys.upstream("timm-vit")
     pixels = toys.inputs_for(model, 3)["pixel_values"]
-    dropping = reduce_tokens(convert(anatomy_of(model)), [36, 20, 20, 20], merge=False)
+    dropping = with_layers(
+        whole := convert(anatomy_of(model)), with_counts(whole.spec, [36, 20, 20, 20], merge=False)
+    )
 
     x = model.blocks[0](model._pos_embed(model.patch_embed(pixels)))
     block = model.blocks[1]
@@ -130,7 +141,10 @@ def test_a_merged_token_is_the_mean_of_its_patches():
     for row in range(2):
         best = (scores[row, 1:].argsort(descending=True)[:3] + 1).tolist()
         assert selection.kept[row].tolist() == [0, *best]
-        homes = [max(best, key=lambda kept, i=i: functional.cosine_similarity(x[row, i], x[row, kept], 0)) for i in range(9)]
+        homes = [
+            max(best, key=lambda kept, i=i: functional.cosine_similarity(x[row, i], x[row, kept], 0))
+            for i in range(9)
+        ]
         for place, kept in enumerate(best, 1):
             members = [i for i in range(1, 9) if homes[i] == kept]
             close(totals[row, place], sizes[row, members].sum(0))
@@ -141,8 +155,8 @@ def test_a_merged_token_is_the_mean_of_its_patches():
 def test_a_token_of_size_three_is_attended_like_three_copies():
     block = toys.encoder().blocks[0]
     x = torch.randn(1, 4, 32)
-    sized, _ = block(x, torch.tensor([1.0, 3, 1, 2]).view(1, 4, 1))
-    copied, _ = block(x[:, [0, 1, 2, 3, 1, 1, 3]], None)
+    sized, _ = block(x, Layout(torch.tensor([1.0, 3, 1, 2]).view(1, 4, 1)))
+    copied, _ = block(x[:, [0, 1, 2, 3, 1, 1, 3]], Layout())
     close(sized, copied[:, :4])
 
 
@@ -178,6 +192,72 @@ def test_int8_leaves_a_sensitive_layer_in_float():
 
 @pytest.mark.parametrize("family", toys.FAMILIES)
 def test_the_size_that_steers_the_search_is_the_true_count(family):
-    model = width.cut(lower_resolution(toys.encoder(family), (3, 4)), {"blocks.1.mlp": [1, 2], "blocks.2.attention": [0]})
-    count = sum(parameter.numel() for parameter in model.parameters())
-    assert cost.parameters(model.spec)(cost.units_of(model.spec)) == count == model.parameter_count
+    original = toys.encoder(family)
+    lowered = lower_resolution(original, coarser_grids(original.spec.stem)[-1])
+    model = width.cut(lowered, {"blocks.1.mlp": [1, 2], "blocks.2.attention": [0]})
+    # Position biases shrink too, which is not counted on.
+    tables = {name: x for name, x in original.named_parameters() if "position_bias" in name}
+    count = sum(x.numel() for x in (dict(model.named_parameters()) | tables).values())
+    assert cost.SizeModel(original)(model.spec)(cost.units_of(model.spec)) == count
+
+
+def test_a_grid_merge_starts_as_an_average_of_four():
+    model = toys.encoder()
+    pooled, pixels = reduce_tokens(model, Schedule(3, "grid")), toys.inputs_for(model, 2)["pixel_values"]
+    x, layout = model.stem(pixels)
+    for index, block in enumerate(model.blocks):
+        if index == 2:
+            grid = x[:, 1:].mT.unflatten(2, (6, 6))
+            copies = functional.interpolate(functional.avg_pool2d(grid, 2), scale_factor=2)
+            x = torch.cat([x[:, :1], copies.flatten(2).mT], 1)
+        x, _ = block(x, layout)
+    assert pooled.spec.flow[2] == (10, 10)
+    close(pooled(pixels), model.head(model.readout(x, layout)))
+
+
+@pytest.mark.parametrize("method", ["merge", "grid"])
+def test_patch_features_come_back_where_their_patches_were(method):
+    model = convert(anatomy_of(toys.upstream("dinov2")).giving_tokens())
+    model.stem.positions.data.zero_()
+    # Two kinds of patch and no positions: any merge joins equals, and so must change nothing.
+    kinds = torch.tensor([[0, 1, 1], [1, 0, 1], [0, 0, 1]]).repeat_interleave(2, 0).repeat_interleave(2, 1)
+    pixels = torch.randn(2, 3, 8, 8)[kinds].permute(2, 0, 3, 1, 4).reshape(1, 3, 48, 48)
+    reduced = reduce_tokens(model, Schedule(3, "grid"))
+    if method == "merge":
+        reduced = with_layers(model, with_counts(model.spec, [36, 24, 24, 24], merge=True))
+    assert reduced.spec.flow[-1][1] < 26
+    close(reduced(pixels), model(pixels))
+    assert lower_resolution(reduced, (4, 4))(pixels).shape == (1, 36, 32)
+
+
+def test_a_smaller_swin_equals_upstream_with_smaller_windows():
+    model, pixels = toys.upstream("timm-swin"), torch.randn(2, 3, 48, 48)
+    lowered = lower_resolution(convert(anatomy_of(model)), (12, 12))
+    weights = {
+        name: x.view(7, 7, -1)[1:6, 1:6].flatten(0, 1) if "bias_table" in name else x
+        for name, x in model.state_dict().items()
+    }
+    weights["patch_embed.proj.weight"] = lowered.stem.projection.weight.view(16, 3, 4, 4)
+    smaller = type(model)(
+        48, 4, num_classes=5, embed_dim=16, depths=(2, 2), num_heads=(2, 4), window_size=3
+    ).eval()
+    smaller.load_state_dict(weights)
+    close(lowered(pixels), smaller(pixels))
+
+
+def test_dropping_words_equals_masking_them_upstream():
+    model = toys.upstream("bert")
+    model.set_attn_implementation("eager")
+    whole, inputs = convert(anatomy_of(model)), toys.inputs_for(model, 3)
+    dropping = with_layers(whole, with_counts(whole.spec, [100, 50, 50, 50], merge=False))
+    for row, length in enumerate(inputs["attention_mask"].sum(1).tolist()):
+        seen = model.bert(
+            inputs["input_ids"][row, None, :length], output_hidden_states=True, output_attentions=True
+        )
+        layers = model.bert.encoder.layer
+        sizes = layers[1].attention.self.value(seen.hidden_states[1][0]).view(length, 4, 8).norm(dim=-1).T
+        read = (seen.attentions[1][0, :, 0] * sizes).sum(0)
+        x = seen.hidden_states[2][:, [0, *(read[1:].topk(math.ceil((length - 1) / 2)).indices + 1).tolist()]]
+        for layer in layers[2:]:
+            x = layer(x)
+        close(dropping(**inputs)[row], model.classifier(model.bert.pooler(x))[0])

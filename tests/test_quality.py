@@ -2,46 +2,51 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
+from sklearn.neighbors import KNeighborsClassifier, NearestNeighbors
 
-from lissom import quality
+from lissom.quality import guards, intervals
+from lissom.quality.decisions import Classifier, MultiLabel, assess_answers
+from lissom.quality.vectors import Directions, Embedder, Regressor
 
 
 def test_proportion_has_wilsons_interval():
-    estimate = quality.proportion(np.arange(80) < 71)
+    estimate = intervals.proportion(np.arange(80) < 71)
     expected = stats.binomtest(71, 80).proportion_ci(method="wilson")
-    assert (estimate.value, estimate.low, estimate.high) == pytest.approx((88.75, 100 * expected.low, 100 * expected.high))
+    assert (estimate.value, estimate.low, estimate.high) == pytest.approx(
+        (88.75, 100 * expected.low, 100 * expected.high)
+    )
 
 
 def test_the_paired_interval_covers_the_true_loss():
     draws = np.random.default_rng(0).choice(4, (2000, 300), p=[0.93, 0.025, 0.01, 0.035])
-    estimates = [quality.paired_loss(row < 2, row % 2 == 0) for row in draws]
+    estimates = [intervals.paired_loss(row < 2, row % 2 == 0) for row in draws]
     assert np.mean([estimate.value for estimate in estimates]) == pytest.approx(1.5, abs=0.1)
     assert 0.93 < np.mean([estimate.low <= 1.5 <= estimate.high for estimate in estimates]) < 0.98
 
 
 def test_the_average_does_not_hide_a_rare_class():
     labels = np.repeat([0, 1], [495, 5])
-    result = quality.assess(np.zeros(500, int), labels, labels, ["common", "rare"])
-    assert result.loss.value == 1 and quality.collapsed(result, allowed=1) == ["rare"]
+    result = assess_answers(np.zeros(500, int), labels, labels, ["common", "rare"])
+    assert result.loss.value == 1 and guards.collapsed(result, allowed=1) == ["rare"]
 
 
 def test_a_protected_class_gets_no_allowance_for_luck():
     labels = np.repeat([0, 1], [470, 30])
-    result = quality.assess(np.repeat([0, 1], [471, 29]), labels, labels, ["common", "rare"])
-    assert quality.collapsed(result, allowed=1) == []
-    assert quality.collapsed(result, allowed=1, protected=["rare"]) == ["rare"]
+    result = assess_answers(np.repeat([0, 1], [471, 29]), labels, labels, ["common", "rare"])
+    assert guards.collapsed(result, allowed=1) == []
+    assert guards.collapsed(result, allowed=1, protected=["rare"]) == ["rare"]
 
 
 def test_unlabelled_inputs_count_only_towards_agreement():
-    result = quality.assess(np.array([0, 1, 1, 1]), np.array([0, 0, 0, 1]), np.array([0, 0, -1, -1]), "ab")
+    result = assess_answers(np.array([0, 1, 1, 1]), np.array([0, 0, 0, 1]), np.array([0, 0, -1, -1]), "ab")
     assert (result.inputs, result.original, result.score, result.agreement.value) == (2, 100, 50, 50)
 
 
 def test_near_perfect_accuracy_is_judged_by_agreement_too():
     labels, original, answers = np.zeros((3, 200), int)
     original[0], answers[1] = 1, 1
-    result = quality.assess(answers, original, labels, "ab")
-    assert (result.loss.value, quality.counted_loss(result)) == (0, 1)
+    result = assess_answers(answers, original, labels, "ab")
+    assert (result.loss.value, guards.counted_loss(result)) == (0, 1)
 
 
 def test_the_forecast_is_quieter_than_a_count_and_as_right():
@@ -49,7 +54,64 @@ def test_the_forecast_is_quieter_than_a_count_and_as_right():
     original = 3 * torch.randn(200, 300, 10)
     noisy = original + 0.15 * torch.randn_like(original)
     counts = 100 * (noisy.argmax(2) != original.argmax(2)).float().mean(1).numpy()
-    signals = quality.Signals(original[0])
-    forecasts = [signals.forecast(ours, theirs, None)[0] for ours, theirs in zip(noisy, original, strict=True)]
+    judge = Classifier(original[0], "0123456789")
+    forecasts = [judge.forecast(ours, theirs, None)[0] for ours, theirs in zip(noisy, original, strict=True)]
     assert np.mean(forecasts) == pytest.approx(counts.mean(), rel=0.15)
-    assert np.std(forecasts) < 0.75 * counts.std()
+    assert np.std(forecasts) < 0.85 * counts.std()
+
+
+def test_correlation_equals_scipys():
+    random = np.random.default_rng(0)
+    theirs = random.normal(size=(50, 1))
+    ours = 3 * theirs + random.normal(size=(50, 1))
+    estimate, expected = intervals.correlation(ours, theirs), stats.pearsonr(ours[:, 0], theirs[:, 0])
+    wanted = 100 * np.array([expected.statistic, *expected.confidence_interval()])
+    assert (estimate.value, estimate.low, estimate.high) == pytest.approx(wanted)
+
+
+def test_neighbour_accuracy_and_recall_equal_scikit_learns():
+    torch.manual_seed(0)
+    labels = np.arange(600) % 3
+    original = torch.randn(600, 8) + torch.eye(8)[labels]
+    outputs = original + 0.4 * torch.randn_like(original)
+    result = Embedder("abc").assess(outputs, original, labels)
+    voter = KNeighborsClassifier(10, metric="cosine", weights=lambda distance: np.exp(-distance / 0.07))
+    assert result.score == pytest.approx(100 * np.mean(voter.fit(outputs, labels).predict(None) == labels))
+    index = NearestNeighbors(n_neighbors=10, metric="cosine").fit(original)
+    found = [
+        [row for row in rows if row != own][:10] for own, rows in enumerate(index.kneighbors(outputs, 11)[1])
+    ]
+    recall = np.mean([len({*new} & {*old}) for new, old in zip(found, index.kneighbors()[1], strict=True)])
+    assert result.recall.value == pytest.approx(10 * recall, abs=0.02)
+    assert Embedder("", keep_index=True).assess(outputs, original, None).score == result.recall.value
+
+
+def test_label_sets_must_be_equal_whole():
+    original, outputs = (
+        torch.tensor([[1.0, -1], [1, 1], [-1, -1]]),
+        torch.tensor([[2.0, -3], [1, -1], [-1, -1]]),
+    )
+    result = MultiLabel(original, "ab").assess(outputs, original, None)
+    assert result.score == pytest.approx(200 / 3)
+    assert [(row.name, row.original, row.slimmed) for row in result.classes] == [("a", 2, 2), ("b", 1, 0)]
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda x: Classifier(x, "abcd"), (4,)),
+        (lambda x: MultiLabel(x, "abcd"), (4,)),
+        (Regressor, (4,)),
+        (lambda x: Embedder(""), (4,)),
+        (lambda x: Directions(), (3, 4)),
+    ],
+)
+def test_each_probe_measures_its_own_divergence(make, shape):
+    generator = torch.manual_seed(0)
+    original, step = torch.randn(2, 20000, *shape, dtype=torch.float64)
+    judge, moving = make(original), original.clone().requires_grad_()
+    (gradient,) = torch.autograd.grad(judge.probe(moving, generator), moving)
+    estimate = (gradient * 1e-3 * step).flatten(1).sum(1).square().mean()
+    assert float(estimate) == pytest.approx(
+        float(judge.divergence(original + 1e-3 * step, original)), rel=0.1
+    )

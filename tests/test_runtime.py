@@ -13,20 +13,23 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import lissom
-from lissom.data.images import Preprocessing
+from lissom.data.images import ImagePreprocessing
 from lissom.data.labels import Classes
+from lissom.data.texts import TextPreprocessing
+from lissom.families.convert import anatomy_of, convert
 from lissom.runtime import atomic, backends, folder
 from lissom.runtime.selection import relative_error
 from lissom.runtime.workload import Workload
 from lissom.slimming import precision, width
 from lissom.slimming.resolution import coarser_grids, lower_resolution
-from lissom.slimming.tokens import reduce_tokens, skip_unused
+from lissom.slimming.tokens import Schedule, methods, reduce_tokens, skip_unused
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
 
 
 def random_model(family, seed, int8):
-    random, model = np.random.default_rng(seed), toys.encoder(family)
+    random, anatomy = np.random.default_rng(seed), anatomy_of(toys.upstream(family))
+    model = convert(anatomy.giving_tokens() if anatomy.patches and random.random() < 0.25 else anatomy)
     keep = {
         name: random.permutation(units)[: random.integers(units + 1)]
         for name, units in width.widths(model.spec.layers).items()
@@ -34,34 +37,54 @@ def random_model(family, seed, int8):
     }
     grids = coarser_grids(model.spec.stem)
     model = lower_resolution(width.cut(model, keep), grids[random.integers(len(grids))])
-    counts = np.sort(random.integers(1, model.spec.stem.patches + 1, 4))[::-1].tolist()
-    model = skip_unused(reduce_tokens(model, counts, merge=bool(random.integers(2))))
-    return precision.quantise_for_timing(model) if int8 else model
+    if ways := methods(model.spec):
+        model = reduce_tokens(
+            model, Schedule(random.uniform(0.5, 4), str(random.choice(ways)), int(random.integers(1, 3)))
+        )
+    return precision.quantise_for_timing(skip_unused(model)) if int8 else skip_unused(model)
 
 
 def write(place, model):
     stem = model.spec.stem
-    preprocessing = Preprocessing(stem.channels, stem.image, stem.image)
-    folder.write_model(place, model, preprocessing, Classes.named("abcde"), {}, {})
+    if model.spec.is_text:
+        preprocessing = TextPreprocessing(stem.positions, stem.positions, stem.vocabulary, pad_id=0)
+    else:
+        preprocessing = ImagePreprocessing(stem.channels, stem.image, stem.image)
+    folder.write_model(
+        place, model, preprocessing, Classes.named("abcde"[: model.spec.named_outputs]), {}, {}
+    )
 
 
+def in_batches(inputs, size):
+    """Each is padded only to its own longest text."""
+    for start in range(0, 8, size):
+        batch = {name: x[start : start + size] for name, x in inputs.items()}
+        length = batch["attention_mask"].sum(1).max() if "attention_mask" in batch else None
+        yield {name: x[:, :length] for name, x in batch.items()}
+
+
+@pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize("family", toys.FAMILIES)
-@settings(max_examples=3, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
-@given(seed=st.integers(0, 10**6), int8=st.booleans())
-def test_random_plans_survive_saving_and_export_at_any_batch_size(family, seed, int8):
-    model = random_model(family, seed, int8)
-    pixels = toys.inputs_for(model.dequantised(), 8)["pixel_values"]
-    expected = model(pixels).detach()
+@settings(max_examples=2, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+@given(seed=st.integers(0, 10**6))
+def test_random_plans_survive_saving_and_export_with_any_batch_mates(family, int8, seed):
+    model = random_model(family, [seed, int8, *family.encode()], int8)
+    inputs = toys.inputs_for(model, 8)
+    expected = model(**inputs).detach()
     with tempfile.TemporaryDirectory() as place:
         write(Path(place), model)
         saved = folder.read_model(Path(place))
-        alone = onnxruntime.InferenceSession(Path(place) / "model.onnx")
+        session = onnxruntime.InferenceSession(Path(place) / "model.onnx")
     assert saved.encoder.spec == model.spec and saved.encoder.kept == model.kept
-    assert torch.equal(saved.encoder(pixels), expected)
+    assert torch.equal(saved.encoder(**inputs), expected)
+
+    def onnx_alone(batch):
+        return torch.tensor(session.run(None, {name: x.numpy() for name, x in batch.items()})[0])
+
     openvino = saved.program.start(backends.Runtime("openvino", "fp32"), Workload.of(3, device="cpu"))
-    for run in (lambda x: torch.tensor(alone.run(None, {"pixel_values": x.numpy()})[0]), lambda x: openvino({"pixel_values": x})):
+    for run in (onnx_alone, openvino, lambda batch: saved.encoder(**batch).detach()):
         for size in (1, 3, 8):
-            outputs = torch.cat([run(part) for part in pixels.split(size)])
+            outputs = backends.run_all(run, in_batches(inputs, size))
             # In int8 a value on the edge between two codes may round either way.
             assert relative_error(outputs, expected) < (0.02 if int8 else 1e-4)
             assert int8 or (outputs - expected).abs().max() < 1e-3
@@ -86,7 +109,9 @@ def test_a_runtime_that_fails_the_probe_is_not_used(spare, monkeypatch):
     monkeypatch.setattr(backends.Program, "start", faulty)
     assert lissom.load(spare).runtime.startswith("PyTorch")
     outcomes = lissom.tune(spare, device="cpu").set_index("runtime")["outcome"]
-    assert all(("off by" in outcome) != runtime.startswith("PyTorch") for runtime, outcome in outcomes.items())
+    assert all(
+        ("off by" in outcome) != runtime.startswith("PyTorch") for runtime, outcome in outcomes.items()
+    )
 
 
 def test_the_tuned_runtime_is_trusted_only_on_its_own_machine(spare, monkeypatch):
@@ -109,11 +134,19 @@ def edit(path, change):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda at: (at / "model.onnx").write_bytes((at / "model.onnx").read_bytes()[:-9]), "model.onnx was cut short"),
+        (
+            lambda at: (at / "model.onnx").write_bytes((at / "model.onnx").read_bytes()[:-9]),
+            "model.onnx was cut short",
+        ),
         (lambda at: (at / "model.safetensors").unlink(), "model.safetensors"),
         (lambda at: (at / "lissom.json").write_text("{"), "damaged"),
         (lambda at: edit(at / "lissom.json", lambda c: c.update(format=99)), "upgrade lissom"),
-        (lambda at: edit(at / "lissom.json", lambda c: c["stages"][0]["spec"].update(width=7)), "damaged"),
+        (
+            lambda at: edit(
+                at / "lissom.json", lambda c: c["stages"][0]["spec"]["layers"][0].update(width=7)
+            ),
+            "damaged",
+        ),
         (lambda at: edit(at / "lissom.json", lambda c: c["labels"]["names"].pop()), "damaged"),
     ],
 )
@@ -143,7 +176,10 @@ def test_only_lissoms_own_folder_is_replaced(result, spare, tmp_path):
 
 
 def test_a_failed_write_leaves_the_earlier_result(spare, tmp_path):
-    with pytest.raises(lissom.OutputError, match="No space"), atomic.new_folder(spare, folder.check_replaceable) as new:
+    with (
+        pytest.raises(lissom.OutputError, match="No space"),
+        atomic.new_folder(spare, folder.check_replaceable) as new,
+    ):
         (new / "lissom.json").write_text("half")
         raise OSError(28, "No space left on device")
     assert list(tmp_path.iterdir()) == [spare] and folder.read_model(spare).manifest.format == 1
@@ -156,6 +192,8 @@ def test_a_tensor_of_the_wrong_shape_is_refused(result):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_cuda_gives_the_cpus_answers(toy, photos, unseen, tmp_path):
-    lissom.slim(toy, photos, output=tmp_path / "out", device="cuda", batch_size=256, max_drop=3, quiet=True)
-    on_gpu, on_cpu = (lissom.load(tmp_path / "out", device=device).predict(unseen) for device in ("cuda", "cpu"))
+    lissom.slim(toy, photos, out=tmp_path / "out", device="cuda", batch_size=256, max_drop=3, quiet=True)
+    on_gpu, on_cpu = (
+        lissom.load(tmp_path / "out", device=device).predict(unseen) for device in ("cuda", "cpu")
+    )
     assert (on_gpu.argmax(1) == on_cpu.argmax(1)).mean() > 0.98

@@ -19,7 +19,8 @@ QUIET = {"quiet": True, "device": "cpu"}
 
 def recalls(model, folder):
     return {
-        kind.name: np.mean(np.array(model.labels)[model.predict(kind).argmax(1)] == kind.name) for kind in folder.iterdir()
+        kind.name: np.mean(np.array(model.labels)[model.predict(kind).argmax(1)] == kind.name)
+        for kind in folder.iterdir()
     }
 
 
@@ -39,12 +40,22 @@ def test_a_class_with_two_percent_of_the_photos_keeps_its_recall(slimmed, toy, u
 
 
 def test_a_plan_replays_exactly(toy, photos, slimmed, tmp_path):
-    lissom.slim(toy, photos, output=tmp_path / "again", only_classes=True, max_drop=3, plan=slimmed / "lissom.json", **QUIET)
+    lissom.slim(
+        toy,
+        photos,
+        out=tmp_path / "again",
+        only_classes=True,
+        max_drop=3,
+        plan=slimmed / "lissom.json",
+        **QUIET,
+    )
     first, second = (load_file(folder / "model.safetensors") for folder in (slimmed, tmp_path / "again"))
     assert first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
 
 
-def test_the_final_check_is_the_users_and_is_never_trained_on(toy, photos, unseen, slimmed, tmp_path, monkeypatch):
+def test_the_final_check_is_the_users_and_is_never_trained_on(
+    toy, photos, unseen, slimmed, tmp_path, monkeypatch
+):
     data = shutil.copytree(photos, tmp_path / "data" / "train").parent
     shutil.copytree(unseen, data / "val")
     shutil.copy(unseen / "level" / "000.png", data / "train" / "level" / "leak.png")
@@ -54,7 +65,9 @@ def test_the_final_check_is_the_users_and_is_never_trained_on(toy, photos, unsee
     result = lissom.slim(toy, data, only_classes=True, max_drop=3, **QUIET)
     steering = seen[0].train.pool.names + seen[0].search.pool.names
     assert len(steering) == 600 and not any("val" in name.split("/") or "leak" in name for name in steering)
-    assert result.summary["quality"]["score"] == pytest.approx(100 * np.mean([*recalls(result.model, unseen).values()]))
+    assert result.summary["quality"]["score"] == pytest.approx(
+        100 * np.mean([*recalls(result.model, unseen).values()])
+    )
 
 
 def test_a_size_is_reached_without_labels_and_the_model_is_left_alone(toy, photos):
@@ -64,13 +77,15 @@ def test_a_size_is_reached_without_labels_and_the_model_is_left_alone(toy, photo
     now, originally = result.summary["parameters"]
     assert originally == pytest.approx(sum(p.numel() for p in model.parameters()), rel=0.01)
     assert 0.3 * originally < now <= 0.5 * originally and result.summary["quality"]["measure"] == "agreement"
-    assert model.training and all(torch.equal(before[name], tensor) for name, tensor in model.state_dict().items())
+    assert model.training and all(
+        torch.equal(before[name], tensor) for name, tensor in model.state_dict().items()
+    )
 
 
 @pytest.mark.parametrize("goal", [{"speedup": 1000}, {"size": 0.002}])
 def test_a_goal_out_of_reach_fails_cleanly(goal, toy, photos, tmp_path):
     with pytest.raises(lissom.BudgetError, match="out of reach"):
-        lissom.slim(toy, photos, output=tmp_path / "out", limit=120, **goal, **QUIET)
+        lissom.slim(toy, photos, out=tmp_path / "out", limit=120, **goal, **QUIET)
     assert not list(tmp_path.iterdir())
 
 
@@ -79,7 +94,7 @@ def test_ctrl_c_saves_the_best_checked_model(toy, photos, tmp_path, monkeypatch)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(search.Search, "_advance", interrupt)
-    result = lissom.slim(toy, photos, output=tmp_path / "out", max_drop=3, **QUIET)
+    result = lissom.slim(toy, photos, out=tmp_path / "out", max_drop=3, **QUIET)
     assert "interrupted" in result.summary["notes"][0] and result.summary["quality"]["loss"]["value"] <= 3
     assert lissom.load(tmp_path / "out").labels == toys.CLASSES
 
@@ -91,7 +106,9 @@ def test_models_that_fail_the_final_check_give_way_to_an_uncut_one(toy, photos, 
     evaluate = search.evaluate
     monkeypatch.setattr(search, "evaluate", lambda *a: replace(evaluate(*a), keeps_classes=True, strain=0.0))
     result = lissom.slim(toy, photos, **QUIET)
-    assert result.summary["description"].startswith("uncut") and result.summary["quality"]["loss"]["value"] <= 1
+    assert (
+        result.summary["description"].startswith("uncut") and result.summary["quality"]["loss"]["value"] <= 1
+    )
     assert "in the final check" in result.summary["notes"][0]
 
 
@@ -139,3 +156,30 @@ def test_wrong_labels_stop_the_run(toy, unseen):
 def test_bad_options_are_named(options, message, toy, unseen):
     with pytest.raises(lissom.LissomError, match=message):
         lissom.slim(toy, unseen, **options, **QUIET)
+
+
+def test_an_embedder_is_held_to_its_neighbours(toy, photos, monkeypatch):
+    monkeypatch.setattr(search, "_STINTS", ())
+    model = timm.create_model(f"local-dir:{toy}", pretrained=True)
+    model.reset_classifier(0)
+    result = lissom.slim(model, photos, max_drop=3, **QUIET)
+    quality = result.summary["quality"]
+    assert (
+        quality["measure"] == "neighbour accuracy"
+        and quality["original"] > 90
+        and quality["loss"]["value"] <= 3
+    )
+    assert (
+        "embed stored items again" in repr(result)
+        and "Recall at 10" in repr(result)
+        and "Cosine" in repr(result)
+    )
+
+
+def test_patch_features_are_held_to_the_budget(toy, photos, unseen, monkeypatch):
+    monkeypatch.setattr(search, "_STINTS", search._STINTS[:1])
+    result = lissom.slim(toy, photos, output="tokens", **QUIET)
+    ours, theirs = (
+        torch.tensor(model.predict(unseen)) for model in (result.model, lissom.load(toy, output="tokens"))
+    )
+    assert ours.shape == (240, 36, 64) and torch.cosine_similarity(ours, theirs, dim=-1).mean() > 0.94

@@ -3,9 +3,9 @@ import numpy as np
 import torch
 import toys
 
-from lissom.data.images import Preprocessing
+from lissom.data.images import ImagePreprocessing
 from lissom.data.pool import Pool
-from lissom.quality import Signals
+from lissom.quality.decisions import Classifier
 from lissom.slimming import width
 from lissom.slimming.recovery import Tutor
 from lissom.training.loop import train
@@ -28,7 +28,14 @@ def test_a_student_learns_its_teacher():
 
 def test_a_loss_that_is_not_finite_keeps_the_last_good_weights():
     student = torch.nn.Linear(3, 2)
-    history = train(lambda key, batch: torch.full((32, 2), torch.nan if key == 4 else 0.0), student, batches(9), TERMS, 9, 0.05)
+    history = train(
+        lambda key, batch: torch.full((32, 2), torch.nan if key == 4 else 0.0),
+        student,
+        batches(9),
+        TERMS,
+        9,
+        0.05,
+    )
     assert history.steps == 4 and student.weight.isfinite().all()
 
 
@@ -36,19 +43,21 @@ def test_recovery_moves_a_cut_model_towards_the_original_and_harms_neither():
     original = toys.encoder()
     cut = width.cut(original, {"blocks.1.mlp": range(40), "blocks.2.attention": [0, 1]})
     random = np.random.default_rng(0)
-    preprocessing = Preprocessing(3, (48, 48), (48, 48), mean=(0.5,) * 3, std=(0.25,) * 3)
+    preprocessing = ImagePreprocessing(3, (48, 48), (48, 48), mean=(0.5,) * 3, std=(0.25,) * 3)
     photos = [preprocessing.prepare(toys.stripes(toys.CLASSES[i % 5], random)) for i in range(160)]
     pool = Pool(preprocessing, [""] * 160, photos, np.full(160, -1))
     held_out = pool.batch(range(120, 160))
     with torch.no_grad():
         wanted, before = original(**held_out), cut(**held_out)
-    signals = Signals(wanted)
+    judge = Classifier(wanted, "abcde")
 
     def recover():
         teacher = torch.no_grad()(lambda batch: original.features(**batch))
-        return Tutor(teacher, pool.subset(range(120)), np.full(120, 1 / 120), signals, seed=0).recover(cut, 60)[0]
+        return Tutor(teacher, pool.subset(range(120)), np.full(120, 1 / 120), judge, seed=0).recover(cut, 60)[
+            0
+        ]
 
     after = recover()(**held_out)
-    assert signals.divergence(after, wanted) < 0.3 * signals.divergence(before, wanted)
+    assert judge.divergence(after, wanted) < 0.3 * judge.divergence(before, wanted)
     assert torch.equal(recover()(**held_out), after)
     assert torch.equal(original(**held_out), wanted) and torch.equal(cut(**held_out), before)

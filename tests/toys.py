@@ -3,58 +3,136 @@
 import numpy as np
 import timm
 import torch
-import transformers
+import transformers as hf
 from PIL import Image
+from timm.layers import SwiGLU, SwiGLUPacked
 from timm.models.deit import VisionTransformerDistilled
+from timm.models.swin_transformer import SwinTransformer
 from timm.models.vision_transformer import VisionTransformer
 
+from lissom.families import sentence
 from lissom.families.convert import anatomy_of, convert
 
 SIZE = 48
 CLASSES = ["upright", "falling", "level", "rising", "checked"]
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "query", ":", *(f"w{number}" for number in range(53))]
+
 _TIMM = {"img_size": SIZE, "patch_size": 8, "embed_dim": 32, "depth": 4, "num_heads": 4, "num_classes": 5}
-_HF = {
-    "image_size": SIZE,
-    "patch_size": 8,
-    "hidden_size": 32,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
+_BODY = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4}
+_DINO = _BODY | {"image_size": SIZE, "patch_size": 8, "num_labels": 5}
+_VIT = _DINO | {"intermediate_size": 64}
+_SWIN = {"patch_size": 3, "embed_dim": 16, "depths": (2, 2), "num_heads": (2, 4), "window_size": 4}
+_BERT = _BODY | {
     "intermediate_size": 64,
+    "vocab_size": len(WORDS),
+    "max_position_embeddings": 160,
     "num_labels": 5,
 }
+_DISTIL = {
+    "dim": 32,
+    "n_layers": 4,
+    "n_heads": 4,
+    "hidden_dim": 64,
+    "vocab_size": len(WORDS),
+    "num_labels": 5,
+}
+_TEXT_TOWER = _BODY | {
+    "num_hidden_layers": 1,
+    "intermediate_size": 8,
+    "vocab_size": 9,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
 
-FAMILIES = {
+
+def _hf(name, config, **settings):
+    return lambda: getattr(hf, name)(getattr(hf, f"{config}Config")(**settings))
+
+
+IMAGE_FAMILIES = {
     "timm-vit": lambda: VisionTransformer(**_TIMM),
     "timm-distilled": lambda: VisionTransformerDistilled(**_TIMM),
     "timm-deit3": lambda: VisionTransformer(**_TIMM, no_embed_class=True, init_values=0.5, qkv_bias=False),
-    "timm-registers": lambda: VisionTransformer(**_TIMM, reg_tokens=2, pre_norm=True, act_layer="quick_gelu"),
-    "timm-mean": lambda: VisionTransformer(**_TIMM, global_pool="avg"),
+    "timm-clip": lambda: VisionTransformer(**_TIMM, pre_norm=True, act_layer="quick_gelu"),
+    "timm-mean": lambda: VisionTransformer(**_TIMM, global_pool="avg", mlp_layer=SwiGLU),
     "timm-no-class": lambda: VisionTransformer(**_TIMM, global_pool="avg", class_token=False, fc_norm=False),
     "timm-oblong-grey": lambda: VisionTransformer(**_TIMM | {"img_size": (32, 64), "in_chans": 1}),
-    "hf-vit": lambda: transformers.ViTForImageClassification(transformers.ViTConfig(**_HF)),
-    "hf-deit": lambda: transformers.DeiTForImageClassification(
-        transformers.DeiTConfig(**_HF, hidden_act="gelu_new")
+    "timm-dinov2": lambda: VisionTransformer(
+        **_TIMM | {"num_classes": 0},
+        reg_tokens=2,
+        no_embed_class=True,
+        init_values=1,
+        mlp_layer=SwiGLUPacked,
+        act_layer="silu",
     ),
-    "hf-distilled": lambda: transformers.DeiTForImageClassificationWithTeacher(transformers.DeiTConfig(**_HF)),
+    "timm-siglip": lambda: VisionTransformer(
+        **_TIMM | {"num_classes": 0}, global_pool="map", class_token=False
+    ),
+    "timm-swin": lambda: SwinTransformer(img_size=SIZE, num_classes=5, **_SWIN),
+    "vit": _hf("ViTForImageClassification", "ViT", **_VIT),
+    "vit-headless": _hf("ViTModel", "ViT", **_VIT),
+    "deit": _hf("DeiTForImageClassification", "DeiT", **_VIT, hidden_act="gelu_new"),
+    "deit-distilled": _hf("DeiTForImageClassificationWithTeacher", "DeiT", **_VIT),
+    "dinov2": _hf("Dinov2Model", "Dinov2", **_DINO),
+    "dinov2-swiglu-registers": _hf(
+        "Dinov2WithRegistersModel", "Dinov2WithRegisters", **_DINO, use_swiglu_ffn=True
+    ),
+    "dinov2-classifier": _hf("Dinov2WithRegistersForImageClassification", "Dinov2WithRegisters", **_DINO),
+    "clip": _hf("CLIPModel", "CLIP", vision_config=_VIT, text_config=_TEXT_TOWER, projection_dim=12),
+    "siglip": _hf("SiglipVisionModel", "SiglipVision", **_VIT | {"image_size": 51}),
+    "swin": _hf("SwinForImageClassification", "Swin", image_size=SIZE, num_labels=5, **_SWIN),
 }
+TEXT_FAMILIES = {
+    "bert": _hf("BertForSequenceClassification", "Bert", **_BERT),
+    "distilbert": _hf(
+        "DistilBertForSequenceClassification",
+        "DistilBert",
+        **_DISTIL,
+        problem_type="multi_label_classification",
+    ),
+    "roberta": _hf("RobertaForSequenceClassification", "Roberta", **_BERT),
+    "xlm-roberta": _hf("XLMRobertaForSequenceClassification", "XLMRoberta", **_BERT | {"num_labels": 1}),
+    "mpnet": _hf("MPNetForSequenceClassification", "MPNet", **_BERT),
+    "mpnet-embedder": lambda: sentence.assemble(_hf("MPNetModel", "MPNet", **_BERT)(), None, 0),
+}
+FAMILIES = IMAGE_FAMILIES | TEXT_FAMILIES
+
+
+def shaken(model):
+    """With every tensor random: fresh models have zeros and ones that hide mistakes."""
+    torch.manual_seed(0)
+    for parameter in model.parameters():
+        parameter.data += torch.randn_like(parameter) * (0.1 if parameter.ndim in (2, 4) else 0.2)
+    return model.eval()
 
 
 def upstream(family):
-    """With every tensor random: fresh models have zeros and ones that hide mistakes."""
     torch.manual_seed(0)
-    model = FAMILIES[family]().eval()
-    for parameter in model.parameters():
-        parameter.data += torch.randn_like(parameter) * (0.1 if parameter.ndim in (2, 4) else 0.2)
-    return model
+    return shaken(FAMILIES[family]())
 
 
 def encoder(family="timm-vit"):
     return convert(anatomy_of(upstream(family)))
 
 
-def inputs_for(model, count, seed=0):
-    stem = anatomy_of(model).spec.stem
-    return {"pixel_values": torch.randn(count, stem.channels, *stem.image, generator=torch.manual_seed(seed))}
+def inputs_for(model, count, seed=0, length=24):
+    """Texts differ in length, and are padded as the model's own tokenizer would."""
+    spec, generator = anatomy_of(model).spec, torch.manual_seed(seed)
+    if not spec.is_text:
+        return {"pixel_values": torch.randn(count, spec.stem.channels, *spec.stem.image, generator=generator)}
+    mask = (torch.arange(length) < torch.linspace(length, 3, count)[:, None]).long()
+    pad = getattr(getattr(getattr(model, "body", model), "config", None), "pad_token_id", 0)
+    ids = torch.randint(5, len(WORDS), (count, length), generator=generator)
+    return {"input_ids": torch.where(mask > 0, ids, pad), "attention_mask": mask}
+
+
+def tokenizer():
+    return hf.BertTokenizer(vocab={word: index for index, word in enumerate(WORDS)}, model_max_length=64)
+
+
+def sentences(count, seed=0):
+    random = np.random.default_rng(seed)
+    return [" ".join(random.choice(WORDS[7:], random.integers(3, 20))) for _ in range(count)]
 
 
 def stripes(kind, random):
@@ -87,8 +165,12 @@ def trained_toy(folder):
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 2e-3, total_steps=200)
     for _ in range(200):
         labels = random.integers(len(CLASSES), size=32)
-        pixels = torch.tensor(np.stack([stripes(CLASSES[label], random) for label in labels])).permute(0, 3, 1, 2)
-        loss = torch.nn.functional.cross_entropy(model(pixels / 127.5 - 1), torch.tensor(labels), label_smoothing=0.05)
+        pixels = torch.tensor(np.stack([stripes(CLASSES[label], random) for label in labels])).permute(
+            0, 3, 1, 2
+        )
+        loss = torch.nn.functional.cross_entropy(
+            model(pixels / 127.5 - 1), torch.tensor(labels), label_smoothing=0.05
+        )
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()

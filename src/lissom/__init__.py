@@ -16,6 +16,7 @@ os.environ.update(
 
 if TYPE_CHECKING:
     from lissom.api.compare import compare
+    from lissom.api.demo import demo
     from lissom.api.load import load, tune
     from lissom.api.run import run
     from lissom.api.slim import slim
@@ -28,13 +29,14 @@ __all__ = [
     "OptionError",
     "OutputError",
     "compare",
+    "demo",
     "load",
     "run",
     "slim",
     "tune",
 ]
 
-_HOMES = {"compare": "compare", "load": "load", "run": "run", "slim": "slim", "tune": "load"}
+_HOMES = {"compare": "compare", "demo": "demo", "load": "load", "run": "run", "slim": "slim", "tune": "load"}
 
 
 def __getattr__(name: str) -> Any:

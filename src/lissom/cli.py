@@ -22,7 +22,9 @@ def _option(panel: str, text: str, *names: str) -> Any:
 
 
 MODEL_HELP = "A Hub or timm name, a model's folder, a weights file with --arch, or a lissom folder."
-DATA_HELP = "A folder of photos. Subfolders, if any, are the labels."
+DATA_HELP = (
+    "A folder of photos or texts, whose subfolders are labels; or a .txt, .csv, .tsv, .jsonl or .parquet."
+)
 
 Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
 Revision = Annotated[str | None, _option("Model", "A branch, tag or commit on the Hub.")]
@@ -33,6 +35,12 @@ Std = Annotated[str | None, _option("Model", "Pixel standard deviations, likewis
 Resize = Annotated[int | None, _option("Model", "Pixels to resize to, before the central crop.")]
 Fit = Annotated[str | None, _option("Model", "How a photo meets that size: crop, squash or pad.")]
 Interpolation = Annotated[str | None, _option("Model", "Such as bilinear or bicubic.")]
+Output = Annotated[str | None, _option("Model", "tokens, for patch features. Default: pooled.")]
+Tokenizer = Annotated[str | None, _option("Model", "A name or folder, if the model has none.")]
+Prompt = Annotated[str | None, _option("Model", "Text to put before each input, or its name.")]
+MaxLength = Annotated[int | None, _option("Model", "Tokens to read of each text.")]
+TextColumn = Annotated[str | None, _option("Data", "Of a table. Default: text.")]
+LabelColumn = Annotated[str | None, _option("Data", "Of a table. Default: label.")]
 OnlyClasses = Annotated[bool, _option("Data", "Keep just the classes in the data.", "--only-classes")]
 NoLabels = Annotated[bool, _option("Data", "Ignore the labels, and go by agreement.", "--no-labels")]
 Limit = Annotated[int | None, _option("Data", "Read this many inputs, drawn evenly.")]
@@ -68,6 +76,10 @@ def _keywords(context: typer.Context) -> Iterator[dict[str, Any]]:
         raise typer.Exit(2) from None
 
 
+def _show(result: object, folder: str) -> None:
+    print(f"{result}\n{'Report':<14}{Path(folder) / 'report.html'}")
+
+
 def _numbers(name: str, text: str) -> list[float]:
     try:
         return [float(number) for number in text.split(",")]
@@ -80,7 +92,7 @@ def slim(
     context: typer.Context,
     model: Annotated[str, Argument(help=MODEL_HELP)],
     data: Annotated[str, Argument(help=DATA_HELP)],
-    output: Annotated[str, Option("--output", "-o", help="The folder to write.")],
+    out: Annotated[str, Option("--out", "-o", help="The folder to write.")],
     max_drop: Annotated[float | None, _option("Budget", "Points of accuracy to give up. Default: 1.")] = None,
     min_agreement: Annotated[
         float | None, _option("Budget", "Percent of answers to keep. Default: 95.")
@@ -92,11 +104,14 @@ def slim(
     protect: Annotated[
         list[str] | None, _option("Budget", "Hold this class to the budget. Repeatable.")
     ] = None,
+    keep_index: Annotated[bool, _option("Budget", "Go by recall among old vectors.", "--keep-index")] = False,
     minutes: Annotated[float | None, _option("Budget", "A ceiling on the whole run. Default: 15.")] = None,
     plan: Annotated[str | None, _option("Budget", "Replay the plan in an earlier lissom.json.")] = None,
     only_classes: OnlyClasses = False,
     no_labels: NoLabels = False,
-    eval_data: Annotated[str | None, _option("Data", "Photos for the final check.")] = None,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = None,
+    eval_data: Annotated[str | None, _option("Data", "Inputs for the final check.")] = None,
     limit: Limit = None,
     seed: Seed = None,
     batch_size: BatchSize = None,
@@ -110,13 +125,27 @@ def slim(
     resize: Resize = None,
     fit: Fit = None,
     interpolation: Interpolation = None,
+    output: Output = None,
+    tokenizer: Tokenizer = None,
+    prompt: Prompt = None,
+    max_length: MaxLength = None,
     quiet: Annotated[bool, Option("--quiet", help="Show no progress.")] = False,
     debug: Debug = False,
 ) -> None:
     """Make a model faster, within a quality budget. Ctrl-C saves the best one so far."""
     with _keywords(context) as keywords:
-        print(lissom.slim(**keywords))
-        print(f"{'Report':<14}{Path(output) / 'report.html'}")
+        _show(lissom.slim(**keywords), out)
+
+
+@app.command()
+def demo(
+    context: typer.Context,
+    out: Annotated[str, Option("--out", "-o", help="The folder to write.")] = "lissom-demo",
+    debug: Debug = False,
+) -> None:
+    """Slim a sentence embedder on the Python standard library's docstrings, within five minutes."""
+    with _keywords(context) as keywords:
+        _show(lissom.demo(**keywords), out)
 
 
 @app.command()
@@ -124,9 +153,11 @@ def compare(
     context: typer.Context,
     models: Annotated[list[str], Argument(help=f"Two or more. {MODEL_HELP}")],
     data: Annotated[str, Option(help=DATA_HELP)],
-    output: Annotated[str | None, Option("--output", "-o", help="A .csv, .jsonl or .html file.")] = None,
+    out: Annotated[str | None, Option("--out", "-o", help="A .csv, .jsonl or .html file.")] = None,
     only_classes: OnlyClasses = False,
     no_labels: NoLabels = False,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = None,
     limit: Limit = None,
     seed: Seed = None,
     batch_size: BatchSize = None,
@@ -140,6 +171,10 @@ def compare(
     resize: Resize = None,
     fit: Fit = None,
     interpolation: Interpolation = None,
+    output: Output = None,
+    tokenizer: Tokenizer = None,
+    prompt: Prompt = None,
+    max_length: MaxLength = None,
     debug: Debug = False,
 ) -> None:
     """Show quality and speed side by side, each model against the first."""
@@ -151,9 +186,10 @@ def compare(
 def run(
     context: typer.Context,
     model: Annotated[str, Argument(help=MODEL_HELP)],
-    inputs: Annotated[list[str], Argument(help="Photos, or folders of them.")],
-    output: Annotated[str | None, Option("--output", "-o", help="A .csv, .jsonl or .npy file.")] = None,
+    inputs: Annotated[list[str], Argument(help="Photos, texts, or files or folders of them.")],
+    out: Annotated[str | None, Option("--out", "-o", help="A .csv, .jsonl or .npy file.")] = None,
     top: Annotated[int, Option(help="How many classes to give for each input.")] = 1,
+    text_column: TextColumn = None,
     runtime: Annotated[str | None, _option("Speed", "Only openvino, onnxruntime or pytorch.")] = None,
     batch_size: BatchSize = None,
     device: Device = None,
@@ -166,6 +202,10 @@ def run(
     resize: Resize = None,
     fit: Fit = None,
     interpolation: Interpolation = None,
+    output: Output = None,
+    tokenizer: Tokenizer = None,
+    prompt: Prompt = None,
+    max_length: MaxLength = None,
     debug: Debug = False,
 ) -> None:
     """Predict, as CSV on standard output or into a file. The status is 1 if any input was unreadable."""
@@ -173,10 +213,12 @@ def run(
         from lissom.report import text
 
         table = lissom.run(keywords.pop("model"), *keywords.pop("inputs"), **keywords)
-        if output is None:
+        if out is None:
             text.for_spreadsheet(text.for_terminal(table)).to_csv(
                 sys.stdout, index=False, lineterminator="\n"
             )
+        if truncated := int(table["truncated"].eq(True).sum()) if "truncated" in table else 0:
+            print(f"lissom: {truncated} of {len(table)} inputs were truncated", file=sys.stderr)
         if failed := int(table["error"].notna().sum()):
             print(
                 f"lissom: {failed} of {len(table)} inputs could not be read; their rows are marked",

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Measure = Literal["accuracy", "agreement"]
+Task = Literal["classes", "multi-label", "regression", "embedding", "tokens"]
+Measure = Literal[
+    "accuracy", "neighbour accuracy", "agreement", "equal label sets", "correlation", "cosine", "recall"
+]
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,16 @@ class Quality:
     original: float
     score: float
     loss: Estimate
-    agreement: Estimate
+    agreement: Estimate  # by `agreement_measure`, which needs no labels
+    agreement_measure: Measure
     classes: list[ClassScore]
+    recall: Estimate | None = (
+        None  # of an embedder: the original's ten nearest vectors that a new query finds
+    )
+
+    @property
+    def by_labels(self) -> bool:
+        return self.measure in ("accuracy", "neighbour accuracy")
 
 
 @dataclass(frozen=True)
@@ -96,7 +107,7 @@ class LayerUse:
 
 @dataclass(frozen=True)
 class Change:
-    """An input of the final check whose answer changed."""
+    """An input of the final check whose answer changed; or, for outputs that always do, changed most."""
 
     name: str
     label: str | None
@@ -111,6 +122,7 @@ class DataUse:
     check: int
     found: int
     duplicates: int
+    truncated: int
     unreadable: dict[str, str]
 
 
@@ -120,6 +132,8 @@ class Summary:
 
     model: str
     revision: str | None
+    task: Task
+    text: bool
     goal: str
     description: str
     quality: Quality

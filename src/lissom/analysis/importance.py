@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lissom.analysis.watch import watching
-from lissom.data.images import Batch
+from lissom.data.batch import Batch, batch_size
 from lissom.families.anatomy import Anatomy
 
 # Runs the model on a batch, and gives a random scalar whose squared change measures harm to its outputs.
@@ -25,42 +25,35 @@ class Usage:
 
 
 def sensitivities(
-    layers: Mapping[str, nn.Module], probe: OutputProbe, batches: Iterable[Batch]
+    layers: Mapping[str, nn.Module], probe: OutputProbe, batch: Batch
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """For each batch and linear layer: its name, its input (B, N, in), and the gradient at its output."""
-    for batch in batches:
-        seen: dict[str, tuple[Tensor, Tensor]] = {}
-        with torch.enable_grad(), watching(layers, lambda name, x, y, seen=seen: seen.update({name: (x, y)})):  # type: ignore[misc]
-            total = probe(batch)
-        gradients = torch.autograd.grad(
-            total, [output for _, output in seen.values()], materialize_grads=True
-        )
-        for (name, (x, _)), gradient in zip(seen.items(), gradients, strict=True):
-            yield name, x.detach().float(), gradient.float()
+    """For each linear layer: its name, its input (B, N, in), and the gradient (B, N, out) at its output.
+
+    Packed text comes as (T, 1, ...): each token then counts as an input of its own.
+    """
+    seen: dict[str, tuple[Tensor, Tensor]] = {}
+    with torch.enable_grad(), watching(layers, lambda name, x, y: seen.update({name: (x, y)})):
+        total = probe(batch)
+    gradients = torch.autograd.grad(total, [output for _, output in seen.values()], materialize_grads=True)
+    for (name, (x, _)), gradient in zip(seen.items(), gradients, strict=True):
+        shape = (-1, 1) if "input_ids" in batch else x.shape[:2]
+        yield name, x.detach().float().reshape(*shape, x.shape[2]), gradient.float().reshape(*shape, gradient.shape[2])
 
 
 def measure_usage(anatomy: Anatomy, probe: OutputProbe, batches: Iterable[Batch]) -> dict[str, Usage]:
     """Streams over the batches. Gradients are squared for each input: their mean is zero before a cut."""
     sums: dict[str, dict[str, Tensor]] = defaultdict(lambda: defaultdict(lambda: torch.tensor(0.0)))
-    inputs: dict[str, int] = defaultdict(int)
-    layers = {name: sublayer.down for name, sublayer in anatomy.sublayers.items()}
-    for name, x, gradient in sensitivities(layers, probe, batches):
-        by_channel = (x * (gradient @ layers[name].weight.detach())).sum(1)
-        by_unit = by_channel.unflatten(1, (-1, anatomy.sublayers[name].unit_width)).sum(2)
-        rows = nn.functional.pad(x.flatten(0, 1), (0, 1), value=1.0)
-        parts = {
-            "fisher": by_unit.square().sum(0),
-            "whole": by_unit.sum(1).square().sum(),
-            "gram": rows.T @ rows,
-        }
-        for part, value in parts.items():
-            sums[name][part] = sums[name][part] + value
-        inputs[name] += len(x)
+    layers, inputs = {name: sublayer.down for name, sublayer in anatomy.sublayers.items()}, 0
+    for batch in batches:
+        inputs += batch_size(batch)
+        for name, x, gradient in sensitivities(layers, probe, batch):
+            by_channel = (x * (gradient @ layers[name].weight.detach())).sum(1)
+            by_unit = by_channel.unflatten(1, (-1, anatomy.sublayers[name].unit_width)).sum(2)
+            rows, total = nn.functional.pad(x.flatten(0, 1), (0, 1), value=1.0), sums[name]
+            total["fisher"] = total["fisher"] + by_unit.square().sum(0)
+            total["whole"] = total["whole"] + by_unit.sum(1).square().sum()
+            total["gram"] = total["gram"] + rows.T @ rows
     return {
-        name: Usage(
-            (total["fisher"] / inputs[name]).cpu(),
-            float(total["whole"]) / inputs[name],
-            total["gram"].cpu(),
-        )
+        name: Usage(total["fisher"].cpu() / inputs, float(total["whole"]) / inputs, total["gram"].cpu())
         for name, total in sums.items()
     }

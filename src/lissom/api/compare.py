@@ -2,32 +2,31 @@
 
 import os
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
-from lissom import quality
 from lissom.api.load import PathLike, is_lissoms, load
 from lissom.api.tables import TABLE_SUFFIXES, checked_target, write_table
-from lissom.data import sources, splits
-from lissom.data.images import Batch
-from lissom.data.labels import UNLABELLED, present
-from lissom.data.pool import decode
+from lissom.data import splits
+from lissom.data.batch import Batch
+from lissom.data.labels import UNLABELLED, Classes, match_labels, present
+from lissom.data.pool import Reader
+from lissom.data.sources import Example
 from lissom.errors import DataError, ModelError, OptionError, some
-from lissom.families.convert import anatomy_of, convert
+from lissom.families.convert import convert
 from lissom.nn import Encoder
+from lissom.quality.decisions import assess_answers
+from lissom.quality.judges import judge_of
 from lissom.report import pages, text
+from lissom.results import Estimate, Quality
 from lissom.runtime import atomic
 from lissom.runtime.backends import Program, Runner
-from lissom.runtime.model import Model
-from lissom.runtime.selection import on_device
-from lissom.runtime.timing import summarise, time_in_turns
+from lissom.runtime.model import Answer, Model, source_for
+from lissom.runtime.timing import summarise, time_in_turns, timing_batches
 from lissom.runtime.workload import Workload
-
-_TURNS = 9
-_FAILED = -2
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,9 +55,11 @@ class Comparison:
 def compare(
     *models: object,
     data: object,
-    output: PathLike | None = None,
+    out: PathLike | None = None,
     only_classes: bool = False,
     no_labels: bool = False,
+    text_column: str | None = None,
+    label_column: str | None = None,
     limit: int | None = None,
     seed: int = 0,
     batch_size: int = 8,
@@ -69,7 +70,7 @@ def compare(
     """Scores and times each model against the first, on the same inputs and in the same run.
 
     Slimmed models run on their tuned runtime, and others in PyTorch. `overrides`, as for `load`, apply to
-    those others. `output` is a .csv or .jsonl file for the table, or an .html file for the report.
+    those others. `out` is a .csv or .jsonl file for the table, or an .html file for the report.
     """
     if len(models) == 1 and isinstance(models[0], list | tuple):
         models = tuple(models[0])
@@ -77,9 +78,8 @@ def compare(
         raise OptionError("give at least two models to compare")
     if (limit is not None and limit < 1) or seed < 0:
         raise OptionError("--limit must be above zero, and --seed must not be negative")
-    target = None if output is None else checked_target(output, (*TABLE_SUFFIXES, ".html"))
+    target = None if out is None else checked_target(out, (*TABLE_SUFFIXES, ".html"))
     workload = Workload.of(batch_size, threads, device)
-    examples = sources.without_labels(sources.read(data)) if no_labels else sources.read(data)
     loaded = [
         load(
             model,
@@ -94,37 +94,40 @@ def compare(
         os.fspath(m) if isinstance(m, str | os.PathLike) else own.source.name
         for m, own in zip(models, loaded, strict=True)
     ]
+    first, task = loaded[0].source, loaded[0].source.spec.head.task
+    for model, name in zip(loaded, names, strict=True):
+        spec = model.source.spec
+        same_shape = task == "classes" or model.output_shape == loaded[0].output_shape
+        if (spec.head.task, spec.is_text, same_shape) != (task, first.spec.is_text, True):
+            raise ModelError(
+                f"{name} does not take and give what {names[0]} does; compare models of one task"
+            )
 
-    classes = loaded[0].classes
-    labels = classes.match([example.label for example in examples])
-    allowed = present(labels) if only_classes else None
+    examples = source_for(first, text_column, label_column, labels=not no_labels).read(data)
+    classes, labels = match_labels(task, first.classes, [example.label for example in examples])
+    allowed = present(task, labels) if only_classes else None
     rows = np.sort(splits.draw(labels, limit, seed))
     examples, labels = [examples[row] for row in rows], labels[rows]
-    outputs = [
-        _answers(model, name, model.classes.places_in(classes), allowed, examples)
-        for model, name in zip(loaded, names, strict=True)
+    passes = [
+        _Pass(model, name, examples, classes, allowed) for model, name in zip(loaded, names, strict=True)
     ]
-    readable = np.all([answers != _FAILED for answers in outputs], axis=0)
+    readable = np.all([one.readable for one in passes], axis=0)
     if not readable.any():
         raise DataError(
-            f"none of the inputs can be read, such as {examples[0].name}; give JPEG, PNG or other photos"
+            f"none of the inputs can be read, such as {examples[0].name}; mend them, or give others"
         )
-    truth = labels[readable] if (labels[readable] != UNLABELLED).any() else None
-    scores = [
-        quality.assess(answers[readable], outputs[0][readable], truth, classes.names) for answers in outputs
-    ]
+    outputs, labels = [one.outputs[readable] for one in passes], labels[readable]
+    truth = labels if (labels != UNLABELLED).sum() > (task != "classes") else None
+    if task == "classes":
+        scores = [assess_answers(answers, outputs[0], truth, classes.names) for answers in outputs]
+    else:
+        tensors = [*map(torch.from_numpy, outputs)]
+        judge = judge_of(task, tensors[0], labels, classes.names)
+        scores = [judge.assess(own, tensors[0], truth) for own in tensors]
 
     good = [example for example, ok in zip(examples, readable, strict=True) if ok]
-    table = pd.DataFrame({"model": names, "inputs": len(good)})
-    if truth is not None:
-        table["accuracy"] = [score.score for score in scores]
-        table[["lost", "lost_low", "lost_high"]] = [
-            (0, 0, 0),
-            *((s.loss.value, s.loss.low, s.loss.high) for s in scores[1:]),
-        ]
-    table["agreement"] = [score.agreement.value for score in scores]
+    table = pd.DataFrame({"model": names, "inputs": len(good)}).join(_qualities(scores))
     table = table.join(_speeds(loaded, good, workload))
-
     by_class = pd.DataFrame({"class": row.name, "inputs": row.inputs} for row in scores[0].classes)
     for name, score in zip(names, scores, strict=True):
         by_class.insert(
@@ -136,6 +139,8 @@ def compare(
     if not readable.all():
         broken = [example.name for example, ok in zip(examples, readable, strict=True) if not ok]
         notes.append(f"Left out {len(broken)} that could not be read: {some(broken, 3)}.")
+    if truncated := max(one.truncated for one in passes):
+        notes.append(f"{truncated} input(s) were truncated.")
     if not only_classes and len({len(model.classes) for model in loaded}) > 1:
         notes.append(
             "The models choose among different numbers of classes; --only-classes limits them alike."
@@ -150,46 +155,63 @@ def compare(
     return result
 
 
-def _answers(
-    model: Model, name: str, places: np.ndarray, allowed: list[int] | None, examples: list[sources.Example]
-) -> np.ndarray:
-    """Each answer (N,) as one of the first model's classes: -1 for a class that it lacks."""
-    eligible = np.flatnonzero(np.ones(len(places)) if allowed is None else np.isin(places, allowed))
-    if not (places[eligible] >= 0).any():
-        raise ModelError(f"{name} has none of the first model's classes; name them alike with --labels")
-    answers = (
-        places[eligible[row[eligible].argmax()]] if isinstance(row, np.ndarray) else _FAILED
-        for row in model.answer(examples)
-    )
-    return np.fromiter(answers, np.int64)
+class _Pass:
+    """One model's outputs. Of a classifier, only its answer among the first model's `classes`, or -1."""
+
+    def __init__(
+        self, model: Model, name: str, examples: list[Example], classes: Classes, allowed: list[int] | None
+    ) -> None:
+        decides, places = model.source.spec.head.task == "classes", model.classes.places_in(classes)
+        eligible = np.flatnonzero(np.ones(len(places)) if allowed is None else np.isin(places, allowed))
+        if decides and not (places[eligible] >= 0).any():
+            raise ModelError(f"{name} has none of the first model's classes; name them alike with --labels")
+        self.readable, self.truncated = np.zeros(len(examples), bool), 0
+        self.outputs = (
+            np.zeros(len(examples), int)
+            if decides
+            else np.zeros((len(examples), *model.output_shape), np.float32)
+        )
+        for row, answer in enumerate(model.answer(examples)):
+            if isinstance(answer, Answer):
+                self.outputs[row] = (
+                    places[eligible[answer.output[eligible].argmax()]] if decides else answer.output
+                )
+                self.readable[row] = True
+                self.truncated += answer.truncated
 
 
-def _timing_batches(model: Model, examples: list[sources.Example], workload: Workload) -> list[Batch]:
-    decoded = decode(islice(examples, 4 * workload.batch_size), model.preprocessing, workload.threads)
-    inputs = [item for item in decoded if isinstance(item, np.ndarray)]
-    rows = np.resize(
-        np.arange(len(inputs)), (max(1, len(inputs) // workload.batch_size), workload.batch_size)
-    )
-    return on_device(
-        (model.preprocessing.collate([inputs[row] for row in batch]) for batch in rows), workload
-    )
+def _qualities(scores: list[Quality]) -> pd.DataFrame:
+    rows = []
+    for score in scores:
+        row = {}
+        if score.by_labels:
+            loss = Estimate(0.0, 0.0, 0.0) if score is scores[0] else score.loss
+            row = {"accuracy": score.score, "lost": loss.value, "lost_low": loss.low, "lost_high": loss.high}
+        row[score.agreement_measure.replace(" ", "_")] = score.agreement.value
+        rows.append(row | ({"recall_at_10": score.recall.value} if score.recall else {}))
+    return pd.DataFrame(rows)
 
 
-def _speeds(models: list[Model], examples: list[sources.Example], workload: Workload) -> pd.DataFrame:
+def _speeds(models: list[Model], examples: list[Example], workload: Workload) -> pd.DataFrame:
     """The first model is also timed on each other's runtime, so that the runtime's share of a gain shows."""
     first = models[0]
+    turns = 30 if first.source.spec.is_text else 7
+    sample = examples[: turns * workload.batch_size][:512]
     runners: dict[object, Runner] = {index: model.runner for index, model in enumerate(models)}
     batches: dict[object, list[Batch]] = {
-        index: _timing_batches(model, examples, workload) for index, model in enumerate(models)
+        index: timing_batches(
+            Reader(model.preprocessing, workload.threads).read(sample, np.zeros(len(sample))), workload, turns
+        )
+        for index, model in enumerate(models)
     }
     if engines := {model.engine for model in models} - {first.engine}:
-        source = first.source.model
+        source = first.source.anatomy
         program = Program(
-            source if isinstance(source, Encoder) else convert(anatomy_of(source)), batches[0][0]
+            source.model if isinstance(source.model, Encoder) else convert(source), batches[0][0]
         )
         runners |= {engine: program.start(engine, workload) for engine in engines}
         batches |= dict.fromkeys(engines, batches[0])
-    times = {key: summarise("", ms) for key, ms in time_in_turns(runners, batches, _TURNS).items()}
+    times = {key: summarise("", ms) for key, ms in time_in_turns(runners, batches, turns).items()}
     return pd.DataFrame(
         {
             "runtime": model.runtime,

@@ -25,11 +25,15 @@ class Overrides:
     revision: str | None = None
     arch: str | None = None
     labels: PathLike | Sequence[str] | None = None
+    output: str | None = None
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     resize: int | None = None
     fit: str | None = None
     interpolation: str | None = None
+    tokenizer: Any = None
+    prompt: str | None = None
+    max_length: int | None = None
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Overrides":
@@ -38,11 +42,28 @@ class Overrides:
         return cls(**options)
 
     def applied_to(self, original: Original) -> Original:
-        preprocessing = original.preprocessing.overridden(
-            self.mean, self.std, self.resize, self.fit, self.interpolation
-        )
-        classes = original.classes if self.labels is None else original.classes.renamed(self.labels)
-        return replace(original, preprocessing=preprocessing, classes=classes)
+        anatomy, is_text = original.anatomy, original.spec.is_text
+        photo = {name: getattr(self, name) for name in ("mean", "std", "resize", "fit", "interpolation")}
+        text = {name: getattr(self, name) for name in ("prompt", "max_length")}
+        own, others = (text, photo) if is_text else (photo, text)
+        if misplaced := [name.replace("_", "-") for name, value in others.items() if value is not None]:
+            raise OptionError(
+                f"--{misplaced[0]} does not apply to a model of {'text' if is_text else 'photos'}; drop it"
+            )
+        preprocessing = original.preprocessing.overridden(**own)
+        prompts = {getattr(one, "prompt", "") for one in (preprocessing, original.preprocessing)}
+        if original.spec.head.skip and len(prompts) > 1:
+            raise OptionError(
+                "this model leaves its own prompt out of the pooling; slim it again with this --prompt"
+            )
+        if self.output not in (None, "pooled", "tokens"):
+            raise OptionError(
+                f"--output is pooled or tokens, not {str(self.output)!r}; a path to write goes in -o"
+            )
+        anatomy = anatomy.giving_tokens() if self.output == "tokens" else anatomy
+        classes = original.classes.only(range(anatomy.spec.named_outputs))
+        classes = classes if self.labels is None else classes.renamed(self.labels)
+        return replace(original, anatomy=anatomy, preprocessing=preprocessing, classes=classes)
 
 
 def _saved_folder(model: object) -> Path | None:
@@ -60,9 +81,10 @@ def open_original(model: object, overrides: Overrides) -> Original:
         return overrides.applied_to(model.source)
     if path := _saved_folder(model):
         return overrides.applied_to(as_original(folder.read_model(path), path))
-    from lissom.families.loading import load_original  # slow to import, and a slimmed model does not need it
+    from lissom.families.loading import Loader  # slow to import, and a slimmed model does not need it
 
-    return overrides.applied_to(load_original(model, overrides.revision, overrides.arch))
+    loader = Loader(overrides.revision, overrides.arch, overrides.tokenizer, overrides.prompt)
+    return overrides.applied_to(loader.load(model))
 
 
 def load(
@@ -77,13 +99,16 @@ def load(
     """A slimmed model on the fastest runtime that gives its right answers here, or any other MODEL in PyTorch.
 
     `runtime` limits the choice to "openvino", "onnxruntime" or "pytorch". `overrides` are `revision`,
-    `arch`, `labels`, `mean`, `std`, `resize`, `fit` and `interpolation`.
+    `arch`, `labels` and `output`; for photos `mean`, `std`, `resize`, `fit` and `interpolation`; and for
+    text `tokenizer`, `prompt` and `max_length`.
     """
     options = Overrides.of(overrides)
     if path := _saved_folder(model):
         model, _ = open_folder(path, batch_size, threads, device, runtime)
     if isinstance(model, Model):
-        return Model(options.applied_to(model.source), model.runner, model.engine, model.workload)
+        if (source := options.applied_to(model.source)).spec != model.source.spec:
+            return in_pytorch(source, model.workload)
+        return Model(source, model.runner, model.engine, model.workload)
     if runtime not in (None, "pytorch"):
         raise OptionError(
             f"--runtime {runtime} needs a folder that `lissom slim` wrote; other models run in PyTorch"

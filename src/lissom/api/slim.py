@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from lissom.api.load import Overrides, PathLike, open_original
-from lissom.data import sources
+from lissom.data.images import ImagePreprocessing
 from lissom.errors import OptionError, OutputError
-from lissom.families.convert import anatomy_of
-from lissom.report import pages, text
+from lissom.nn import PatchSpec
+from lissom.report import figures, pages, text
 from lissom.report.progress import showing_progress
 from lissom.results import Summary
 from lissom.runtime import atomic, folder
-from lissom.runtime.model import Model
+from lissom.runtime.model import Model, source_for
 from lissom.runtime.workload import Workload, torch_threads
 from lissom.slimming import account, pipeline
 from lissom.slimming.clock import Clock
@@ -57,14 +57,17 @@ def slim(
     model: object,
     data: object,
     *,
-    output: PathLike | None = None,
+    out: PathLike | None = None,
     max_drop: float | None = None,
     min_agreement: float | None = None,
     speedup: float | None = None,
     size: float | None = None,
     protect: Sequence[str | int] | str = (),
+    keep_index: bool = False,
     only_classes: bool = False,
     no_labels: bool = False,
+    text_column: str | None = None,
+    label_column: str | None = None,
     eval_data: object | None = None,
     limit: int | None = None,
     batch_size: int = 8,
@@ -83,31 +86,30 @@ def slim(
     `overrides` are as for `load`; docs/slimming.md describes every option.
     """
     request = Request(
-        max_drop, min_agreement, speedup, size, [protect] if isinstance(protect, str) else list(protect or ())
+        max_drop,
+        min_agreement,
+        speedup,
+        size,
+        [protect] if isinstance(protect, str) else list(protect or ()),
+        keep_index,
     )
     workload = Workload.of(batch_size, threads, device)
     if not 0 < minutes < math.inf or (limit is not None and limit < 1) or (seed or 0) < 0:
         raise OptionError("--minutes and --limit must be above zero, and --seed must not be negative")
     if only_classes and no_labels:
         raise OptionError("--only-classes reads the classes from the labels; drop it or --no-labels")
-    if output is not None:
-        folder.check_replaceable(Path(output).expanduser())
+    if out is not None:
+        folder.check_replaceable(Path(out).expanduser())
 
     clock = Clock(60 * minutes - _START_UP_SECONDS)
     with showing_progress(not quiet, lambda: clock.left) as clock.announce, torch_threads(workload.threads):
-        examples, set_aside = sources.read_with_check(data, eval_data)
-        if no_labels:
-            examples, set_aside = (
-                sources.without_labels(examples),
-                set_aside and sources.without_labels(set_aside),
-            )
         clock.announce("Loading the model")
         original = open_original(model, Overrides.of(overrides))
-        for name in request.protect:
+        source = source_for(original, text_column, label_column, labels=not no_labels)
+        examples, set_aside = source.read_with_check(data, eval_data)
+        for name in request.protect if original.classes else ():
             original.classes.find(name)
-        replayed = (
-            None if plan is None else read_plan(Path(plan).expanduser(), anatomy_of(original.model).spec)
-        )
+        replayed = None if plan is None else read_plan(Path(plan).expanduser(), original.spec)
         if seed is None:
             seed = replayed.seed if replayed else 0
         job = prepare(
@@ -115,6 +117,7 @@ def slim(
             examples,
             set_aside,
             only_classes=only_classes,
+            keep_index=keep_index,
             limit=limit,
             seed=seed,
             workload=workload,
@@ -134,17 +137,25 @@ def slim(
                 f"cannot write to the temporary folder ({error.strerror}); free space or set TMPDIR"
             ) from error
     result = SlimResult(verdict.model, summary, files)
-    if output is not None:
-        result.save(output)
+    if out is not None:
+        result.save(out)
     return result
 
 
 def _page(job: Job, verdict: Verdict, summary: Summary) -> str:
     pool, model = job.check.pool, verdict.entry.model
+    stem, photos = model.spec.stem, pool.preprocessing
+    if not (isinstance(stem, PatchSpec) and isinstance(photos, ImagePreprocessing)):
+        return pages.slim_page(summary, [], [])
     samples = range(min(_SAMPLE_PHOTOS, len(pool)))
-    changed = account.changed_rows(job, verdict)[: pages.MAX_CHANGES_SHOWN]
-    shown, altered = (
-        [pool.preprocessing.picture(pool.inputs[row]) for row in rows] for rows in (samples, changed)
-    )
     masks = account.surviving_patches(model, pool.batch(samples, model.device))
-    return pages.slim_page(summary, model.spec.stem, shown, masks, altered)
+    views = [
+        figures.token_views(
+            photos.picture(pool.inputs[row]), {layer: mask[row] for layer, mask in masks.items()}, stem
+        )
+        for row in (samples if masks else ())
+    ]
+    changed = list(account.changes(job, verdict))[: pages.MAX_CHANGES_SHOWN]
+    return pages.slim_page(
+        summary, views, [figures.thumbnail(photos.picture(pool.inputs[row])) for row in changed]
+    )

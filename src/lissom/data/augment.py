@@ -4,15 +4,44 @@ import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
-from lissom.data.images import Batch
+from lissom.data.batch import Batch
 
 _SMALLEST_AREA = 0.7
 
 
 def augment(batch: Batch, random: np.random.Generator) -> Batch:
-    """Crops and mirrors `pixel_values` (B, C, H, W). The teacher sees the same view, so no label can break."""
+    """The teacher sees the same view, so no label can break."""
+    return _reworded(batch, random) if "input_ids" in batch else _reframed(batch["pixel_values"], random)
+
+
+def _reworded(batch: Batch, random: np.random.Generator) -> Batch:
+    """Half of the texts (B, L) become a span of their own, joined to a span of another or not."""
+    ids, mask = (batch[name].numpy(force=True).copy() for name in ("input_ids", "attention_mask"))
+    lengths = mask.sum(1)
+    inner = [row[1 : length - 1].copy() for row, length in zip(ids, lengths, strict=True)]
+
+    def span(words: np.ndarray) -> np.ndarray:
+        size = random.integers((len(words) + 2) // 3, len(words) + 1)
+        start = random.integers(len(words) - size + 1)
+        return words[start : start + size]
+
+    for row, length in enumerate(lengths):
+        if length > 2 and random.random() < 0.5:
+            others = [span(inner[random.integers(len(inner))])] if random.random() < 0.6 else []
+            words = np.concatenate([span(inner[row]), *others])[: ids.shape[1] - 2]
+            ids[row, len(words) + 1], ids[row, 1 : len(words) + 1] = ids[row, length - 1], words
+            mask[row] = np.arange(ids.shape[1]) < len(words) + 2
+    device = batch["input_ids"].device
+    return {
+        "input_ids": torch.from_numpy(ids).to(device),
+        "attention_mask": torch.from_numpy(mask).to(device),
+    }
+
+
+def _reframed(images: torch.Tensor, random: np.random.Generator) -> Batch:
+    """Crops and mirrors (B, C, H, W)."""
     views = []
-    for image in batch["pixel_values"]:
+    for image in images:
         size = np.array(image.shape[1:])
         stretch = np.exp(random.uniform(-0.1, 0.1) * np.array([1, -1]))
         high, wide = np.clip(size * np.sqrt(random.uniform(_SMALLEST_AREA, 1)) * stretch, 1, size).astype(int)

@@ -1,4 +1,4 @@
-"""Finding the photos in a folder, and their labels."""
+"""Finding the inputs in a folder, and their labels."""
 
 import os
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ from lissom.errors import DataError, first_line
 
 # Those that Pillow cannot read are listed too, so that they are reported and not passed over.
 PHOTO_SUFFIXES = frozenset(
-    f".{suffix}"
-    for suffix in ["avif", "bmp", "gif", "heic", "heif", "jfif", "jp2", "jpe", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp"]
+    {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"}
+    | {".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 )
 _CHECK_FOLDERS = ("val", "valid", "validation")
 _SPLIT_FOLDERS = frozenset({"train", "test", *_CHECK_FOLDERS})
@@ -25,25 +25,20 @@ def _entries(folder: Path) -> list[Path]:
     ]
 
 
-def photos(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Every photo at any depth, in name order. Links are followed, except back to a parent."""
+def _files(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Every file at any depth, in name order. Links are followed, except back to a parent."""
     real = folder.resolve()
     if real in parents:
         return
     for path in _entries(folder):
-        if path.is_dir():
-            yield from photos(path, parents | {real})
-        elif path.suffix.lower() in PHOTO_SUFFIXES:
-            yield path
+        yield from _files(path, parents | {real}) if path.is_dir() else [path]
 
 
-def labelled_photos(folder: Path) -> list[tuple[Path, str | None]]:
-    """Each photo, with the name of the subfolder of `folder` that holds it."""
-    found = [(path, path.relative_to(folder).parts) for path in photos(folder)]
-    if not found:
-        raise DataError(
-            f"no photos in {folder}; give a folder of images, with a subfolder for each class or none"
-        )
+def labelled_files(folder: Path, suffixes: frozenset[str]) -> list[tuple[Path, str | None]]:
+    """Each file of these kinds, with the name of the subfolder of `folder` that holds it."""
+    found = [
+        (path, path.relative_to(folder).parts) for path in _files(folder) if path.suffix.lower() in suffixes
+    ]
     return [(path, parts[0] if len(parts) > 1 else None) for path, parts in found]
 
 

@@ -3,23 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, ClassVar, Literal, Self, get_args
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from lissom.data.batch import Batch, UnreadableError
 from lissom.errors import DataError, OptionError, first_line
 
-Batch = dict[str, torch.Tensor]
 Fit = Literal["crop", "squash", "pad"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
 
 MAX_PIXELS = 170_000_000
-
-
-class UnreadableError(DataError):
-    """One input is broken. The others may still be used."""
 
 
 def open_image(source: str | Path | Image.Image) -> Image.Image:
@@ -48,7 +44,7 @@ def _as_shown(image: Image.Image) -> Image.Image:
 
 
 @dataclass(frozen=True)
-class Preprocessing:
+class ImagePreprocessing:
     """Resize to `resize`, take the central `size`, scale to [0, 1], subtract `mean`, divide by `std`.
 
     `fit` says how a photo meets `resize`: "crop" covers it, "pad" fits inside it, "squash" stretches.
@@ -62,6 +58,8 @@ class Preprocessing:
     interpolation: Interpolation = "bilinear"
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+
+    chunk: ClassVar = 1  # inputs that one thread prepares at a time
 
     def overridden(
         self,
@@ -157,6 +155,9 @@ class Preprocessing:
         frame.paste(image, (-left, -top))
         return np.ascontiguousarray(np.atleast_3d(np.asarray(frame)).transpose(2, 0, 1))
 
+    def truncates(self, prepared: np.ndarray) -> bool:
+        return False
+
     def collate(self, prepared: Sequence[np.ndarray]) -> Batch:
         """Prepared inputs -> the model's keyword arguments: `pixel_values` (B, C, height, width)."""
         pixels = np.stack(prepared, dtype=np.float32)
@@ -166,6 +167,16 @@ class Preprocessing:
                 row *= 1 / (255 * std)
                 row -= mean / std
         return {"pixel_values": torch.from_numpy(pixels)}
+
+    def arguments(self, pixel_values: object) -> Batch:
+        """The original model's tensor, checked."""
+        pixels, shape = torch.as_tensor(pixel_values), (self.channels, *self.size)
+        if pixels.shape[1:] != shape or not pixels.is_floating_point():
+            raise DataError(
+                f"pixel_values is {pixels.dtype} of shape {tuple(pixels.shape)}; "
+                f"give floats of shape (batch, {', '.join(map(str, shape))}), or use predict() for photos"
+            )
+        return {"pixel_values": pixels}
 
     def picture(self, prepared: np.ndarray) -> Image.Image:
         """A prepared input as something to look at."""

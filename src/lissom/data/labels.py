@@ -14,8 +14,11 @@ from typing import Self
 import numpy as np
 
 from lissom.errors import DataError, OptionError, first_line, some
+from lissom.results import Task
 
 UNLABELLED = -1
+# Stands for a label such as 0.7 or a list, which is an error only if labels are used.
+NO_CLASS = "<neither a name nor an index>"
 
 
 def _plain(text: str) -> str:
@@ -36,11 +39,17 @@ class Classes:
         names = tuple(names)
         return cls(names, tuple(range(len(names))), None if wordnet is None else tuple(wordnet))
 
+    @classmethod
+    def of_data(cls, labels: Iterable[str | int | None]) -> Self:
+        """For a model with no classes of its own: those that the labels name."""
+        spellings = {_plain(str(label)): str(label) for label in labels if label is not None}
+        return cls.named(sorted(spellings.values()))
+
     def __len__(self) -> int:
         return len(self.names)
 
     def only(self, places: Sequence[int]) -> Self:
-        wordnet = self.wordnet and tuple(self.wordnet[i] for i in places)
+        wordnet = tuple(self.wordnet[i] for i in places) if self.wordnet and places else None
         return type(self)(
             tuple(self.names[i] for i in places), tuple(self.indices[i] for i in places), wordnet
         )
@@ -109,8 +118,24 @@ class Classes:
         )
 
 
-def present(labels: np.ndarray) -> list[int]:
+def match_labels(
+    task: Task, classes: Classes, labels: Sequence[str | int | None]
+) -> tuple[Classes, np.ndarray]:
+    """The classes that quality is judged by, and each label's place (N,) among them."""
+    if task == "classes":
+        return classes, classes.match(labels)
+    if task == "embedding" and NO_CLASS not in labels and len(own := Classes.of_data(labels)) > 1:
+        return own, own.match([None if label is None else str(label) for label in labels])
+    # Other outputs are judged against the original alone.
+    return classes, np.full(len(labels), UNLABELLED)
+
+
+def present(task: Task, labels: np.ndarray) -> list[int]:
     """The classes that `--only-classes` keeps, given the matched labels (N,)."""
+    if task != "classes":
+        raise OptionError(
+            "--only-classes is for single-label classifiers, and this model is not one; drop the option"
+        )
     places = np.unique(labels[labels != UNLABELLED]).tolist()
     if len(places) < 2:
         raise OptionError(

@@ -5,36 +5,41 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Self
 
 import numpy as np
 import torch
 
-from lissom.data.images import Batch, Preprocessing, UnreadableError
+from lissom.data.batch import Batch, UnreadableError
+from lissom.data.images import ImagePreprocessing
 from lissom.data.sources import Example
+from lissom.data.texts import TextPreprocessing
 from lissom.errors import DataError
 
+Preprocessing = ImagePreprocessing | TextPreprocessing
+Decoded = np.ndarray | UnreadableError
 
-def decode(
-    examples: Iterable[Example], preprocessing: Preprocessing, threads: int
-) -> Iterator[np.ndarray | UnreadableError]:
+
+def decode(examples: Iterable[Example], preprocessing: Preprocessing, threads: int) -> Iterator[Decoded]:
     """Each example prepared, or why it could not be, in order. Pillow lets threads run side by side."""
 
-    def prepare(item: object) -> np.ndarray | UnreadableError:
+    def prepare(fetched: object) -> Decoded:
         try:
-            return preprocessing.prepare(item)
+            return fetched if isinstance(fetched, UnreadableError) else preprocessing.prepare(fetched)
         except UnreadableError as error:
             return error
 
     with ThreadPoolExecutor(threads) as executor:
-        ahead: deque[Future[np.ndarray | UnreadableError]] = deque()
-        for example in examples:
-            # A user's data set may not be safe to index from several threads.
-            ahead.append(executor.submit(prepare, example.fetch()))
-            if len(ahead) > max(32, 4 * threads):
-                yield ahead.popleft().result()
+        ahead: deque[Future[list[Decoded]]] = deque()
+        remaining = iter(examples)
+        # Fetching stays on this thread: a user's data set may not be safe to index from several.
+        while chunk := [example.fetch() for example in islice(remaining, preprocessing.chunk)]:
+            ahead.append(executor.submit(list, map(prepare, chunk)))
+            if len(ahead) > max(32 // preprocessing.chunk, 2 * threads):
+                yield from ahead.popleft().result()
         while ahead:
-            yield ahead.popleft().result()
+            yield from ahead.popleft().result()
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,7 @@ class Reader:
     threads: int
     unreadable: dict[str, str] = field(default_factory=dict)
     duplicates: int = 0
+    truncated: int = 0
     _seen: dict[bytes, int] = field(default_factory=dict)
 
     def read(self, examples: Sequence[Example], labels: np.ndarray) -> Pool:
@@ -82,6 +88,7 @@ class Reader:
                 self.duplicates += 1
             else:
                 self._seen[digest] = int(labels[row])
+                self.truncated += self.preprocessing.truncates(prepared)
                 rows.append(row)
                 inputs.append(prepared)
         return Pool(self.preprocessing, [examples[row].name for row in rows], inputs, labels[rows])
@@ -89,7 +96,7 @@ class Reader:
     def nothing_readable(self) -> DataError:
         name, reason = next(iter(self.unreadable.items()))
         return DataError(
-            f"none of the inputs can be read, such as {name} ({reason}); give JPEG, PNG or other photos"
+            f"none of the inputs can be read, such as {name} ({reason}); mend them, or give others"
         )
 
     @property

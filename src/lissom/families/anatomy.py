@@ -1,27 +1,31 @@
 """Where a model keeps its parts, whatever its family calls them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import cast
+from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor, nn
 
-from lissom.nn import Encoder, EncoderSpec
-from lissom.nn.block import Removed
+from lissom.errors import OptionError
+from lissom.nn import Encoder, EncoderSpec, HeadSpec
+from lissom.nn.block import Attention, Mlp
+
+# (upstream model, the tensors that it takes) -> one tensor
+Reading = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
 class Sublayer:
-    """`x + scale * down(mix(up(norm(x))))`: attention or an MLP, made of units that can be cut.
+    """`scale * down(mix(up(x)))` and its norm: attention or an MLP, made of units that can be cut.
 
-    The outputs of `up`, side by side, are the queries, keys and values, or the neurons.
+    The outputs of `up`, side by side, are the queries, keys and values; or the neurons, any gates first.
     The input of `down` is `unit_width` channels for each unit.
     """
 
     norm: nn.Module
     up: tuple[nn.Linear, ...]
     down: nn.Linear
-    unit_width: int
+    unit_width: int = 1
     scale: Tensor | None = None  # (D,) LayerScale
 
     @property
@@ -36,19 +40,50 @@ class Anatomy:
     model: nn.Module
     spec: EncoderSpec
     sublayers: dict[str, Sublayer]  # "blocks.0.attention", "blocks.0.mlp", ...
-    # The weights outside the blocks, as lissom's encoder names and shapes them.
-    ends: Callable[[], dict[str, Tensor]]
+    # Every other weight, as lissom's encoder names and shapes it.
+    others: Callable[[], dict[str, Tensor]]
+    outputs: Reading  # what an encoder of `spec` returns
+    patches: Reading | None = None  # the last block's patch features (B, patches, D)
+    unused: tuple[str, ...] = ()  # parts of the names of tensors that no output depends on
+
+    def giving_tokens(self) -> "Anatomy":
+        """The same model, read at its patch features."""
+        spec = self.spec
+        if spec.head.task == "tokens":
+            return self
+        if self.patches is None:
+            raise OptionError(
+                "--output tokens needs an image model that has not been slimmed; drop the option"
+            )
+        norm: Any = "before" if spec.head.norm == "before" else "none"
+        head = HeadSpec("tokens", ("tokens",), norm, grid=spec.grids[-1])
+        return replace(self, spec=replace(spec, head=head), outputs=self.patches)
+
+
+class Upstream(nn.Module):
+    """A model behind the signature of lissom's encoder, perhaps limited to some of its outputs."""
+
+    def __init__(self, anatomy: Anatomy, only: list[int] | None = None) -> None:
+        super().__init__()
+        self.model, self.read, self.only = anatomy.model, anatomy.outputs, only
+
+    def forward(self, **inputs: Tensor) -> Tensor:
+        outputs = self.read(self.model, **inputs)
+        return outputs if self.only is None else outputs[:, self.only]
 
 
 def of_encoder(encoder: Encoder) -> Anatomy:
-    """The anatomy of one of lissom's own float encoders."""
-    sublayers = {}
-    for index, block in enumerate(encoder.blocks):
-        for kind, part in block.named_children():
-            if not isinstance(part, Removed):
-                norm, up, down = (
-                    cast(nn.Linear, part.get_submodule(name)) for name in ("norm", "up", "down")
-                )
-                unit_width = encoder.spec.head_width if kind == "attention" else 1
-                sublayers[f"blocks.{index}.{kind}"] = Sublayer(norm, (up,), down, unit_width)
-    return Anatomy(encoder, encoder.spec, sublayers, encoder.state_dict)
+    """The anatomy of one of lissom's own encoders."""
+    sublayers = {
+        name: Sublayer(
+            part.norm,
+            (part.up,),
+            part.down,
+            part.layer.head_width if "attention" in name else 1,
+        )
+        for name, part in encoder.named_modules()
+        if isinstance(part, Attention | Mlp)
+    }
+    return Anatomy(
+        encoder, encoder.spec, sublayers, encoder.state_dict, lambda model, **inputs: model(**inputs)
+    )

@@ -7,16 +7,35 @@ import torch
 from torch import Tensor, nn
 
 from lissom.errors import ModelError, some
-from lissom.families import vit
+from lissom.families import bert, parts, swin, timm_vit, transformers_vit
 from lissom.families.anatomy import Anatomy, of_encoder
 from lissom.nn import Encoder
 
-FAMILIES: dict[str, Callable[[Any], Anatomy]] = {
-    "timm.VisionTransformer": vit.timm_vit,
-    "timm.VisionTransformerDistilled": vit.timm_vit,
-    "transformers.ViTForImageClassification": vit.transformers_vit,
-    "transformers.DeiTForImageClassification": vit.transformers_vit,
-    "transformers.DeiTForImageClassificationWithTeacher": vit.transformers_vit,
+Family = Callable[[Any, Any], Anatomy]  # (model, the image size that its processor makes)
+
+_TEXT = ("Bert", "DistilBert", "Roberta", "XLMRoberta", "MPNet")
+# Given bare, these are pooled into embedders.
+TEXT_BODIES = frozenset(f"{name}Model" for name in _TEXT)
+_TRANSFORMERS: dict[Family, list[str]] = {
+    transformers_vit.vit: [
+        *(name + head for name in ("ViT", "DeiT") for head in ("Model", "ForImageClassification")),
+        "DeiTForImageClassificationWithTeacher",
+    ],
+    transformers_vit.dinov2: [
+        name + head
+        for name in ("Dinov2", "Dinov2WithRegisters")
+        for head in ("Model", "ForImageClassification")
+    ],
+    transformers_vit.clip: ["CLIPModel", "CLIPVisionModel", "CLIPVisionModelWithProjection"],
+    transformers_vit.siglip: ["SiglipModel", "SiglipVisionModel"],
+    swin.from_transformers: ["SwinModel", "SwinForImageClassification"],
+    bert.classifier: [f"{name}ForSequenceClassification" for name in _TEXT],
+}
+FAMILIES: dict[str, Family] = {
+    **{f"transformers.{name}": family for family, names in _TRANSFORMERS.items() for name in names},
+    "timm.VisionTransformer": timm_vit.anatomy,
+    "timm.SwinTransformer": swin.from_timm,
+    "lissom.SentenceModel": bert.embedder,
 }
 PARITY_TOLERANCE = 2e-3
 # One ONNX file holds 2 GB.
@@ -25,30 +44,36 @@ MAX_PARAMETERS = 500_000_000
 
 def unsupported(kind: str) -> ModelError:
     return ModelError(
-        f"{kind} is not supported; lissom takes ViT and DeiT classifiers from timm and transformers"
+        f"{kind} is not supported; lissom takes classifiers and embedders of ViT, DeiT, DINOv2, Swin, BERT, "
+        "DistilBERT, RoBERTa, XLM-RoBERTa and MPNet, and the image towers of CLIP and SigLIP"
     )
 
 
-def anatomy_of(model: nn.Module) -> Anatomy:
+def lineage(model: nn.Module) -> list[str]:
+    """Such as "timm.VisionTransformer", for the model's class and each that it derives from."""
+    return [f"{kind.__module__.split('.')[0]}.{kind.__name__}" for kind in type(model).__mro__]
+
+
+def anatomy_of(model: nn.Module, image: tuple[int, int] | None = None) -> Anatomy:
     if isinstance(model, Encoder):
         return of_encoder(model)
     # A subclass is taken for its parent, and the parity check refuses one that computes something else.
-    for kind in type(model).__mro__:
-        if family := FAMILIES.get(f"{kind.__module__.split('.')[0]}.{kind.__name__}"):
-            return family(model)
+    for name in lineage(model):
+        if name in FAMILIES:
+            return FAMILIES[name](model, image)
     raise unsupported(type(model).__name__)
 
 
 def _weights(anatomy: Anatomy) -> dict[str, Tensor]:
-    weights = anatomy.ends()
+    weights = anatomy.others()
     for name, sublayer in anatomy.sublayers.items():
         scale = sublayer.down.weight.new_ones(1) if sublayer.scale is None else sublayer.scale
         weights |= {
-            **vit.norm_weights(f"{name}.norm", sublayer.norm),
+            **parts.norm_weights(f"{name}.norm", sublayer.norm),
             f"{name}.up.weight": torch.cat([linear.weight for linear in sublayer.up]),
-            f"{name}.up.bias": torch.cat([vit.bias_of(linear) for linear in sublayer.up]),
+            f"{name}.up.bias": torch.cat([parts.bias_of(linear) for linear in sublayer.up]),
             f"{name}.down.weight": sublayer.down.weight * scale[:, None],
-            f"{name}.down.bias": vit.bias_of(sublayer.down) * scale,
+            f"{name}.down.bias": parts.bias_of(sublayer.down) * scale,
         }
     return weights
 
@@ -56,8 +81,9 @@ def _weights(anatomy: Anatomy) -> dict[str, Tensor]:
 def convert(anatomy: Anatomy) -> Encoder:
     """An encoder that computes what the model does. The model must be in fp32, and want gradients."""
     if isinstance(anatomy.model, Encoder):
-        return anatomy.model.clone()
-    tensors = dict(anatomy.model.named_parameters())
+        return anatomy.model.dequantised().clone()
+    named = anatomy.model.named_parameters()
+    tensors = {name: tensor for name, tensor in named if not any(part in name for part in anatomy.unused)}
     if sum(tensor.numel() for tensor in tensors.values()) > MAX_PARAMETERS:
         raise ModelError(f"the model is over the limit of {MAX_PARAMETERS:,} parameters; use a smaller one")
     with torch.enable_grad():
@@ -67,9 +93,11 @@ def convert(anatomy: Anatomy) -> Encoder:
         gradients = torch.autograd.grad(total, list(tensors.values()), allow_unused=True)
     if unknown := [name for name, gradient in zip(tensors, gradients, strict=True) if gradient is None]:
         raise ModelError(
-            f"the model has tensors that lissom does not understand, {some(unknown)}; use a plain ViT"
+            f"the model has tensors that lissom does not understand, {some(unknown)}; give the plain model"
         )
-    return Encoder(anatomy.spec, {name: weight.detach().clone() for name, weight in weights.items()})
+    return Encoder(
+        anatomy.spec, {name: weight.detach().contiguous().clone() for name, weight in weights.items()}
+    )
 
 
 def check_parity(converted: Tensor, upstream: Tensor) -> None:

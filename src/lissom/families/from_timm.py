@@ -10,7 +10,7 @@ import timm
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import nn
 
-from lissom.data.images import Fit, Preprocessing
+from lissom.data.images import Fit, ImagePreprocessing
 from lissom.data.labels import Classes
 from lissom.errors import ModelError, some
 from lissom.nn import PatchSpec
@@ -35,10 +35,14 @@ def hub_name(name: str) -> str | None:
 
 def from_folder(folder: Path) -> nn.Module:
     model = timm.create_model(f"local-dir:{folder}", pretrained=False)
-    weights = next((path for name in WEIGHT_FILES if (path := folder / name).exists()), None)
-    if weights is None:
-        raise ModelError(f"{folder} has no weights; it needs {' or '.join(WEIGHT_FILES)}")
-    return _filled(model, read_weights(weights), weights)
+    return _filled(model, read_weights(weights_in(folder)), weights_in(folder))
+
+
+def weights_in(folder: Path) -> Path:
+    for name in WEIGHT_FILES:
+        if (folder / name).exists():
+            return folder / name
+    raise ModelError(f"{folder} has no weights; it needs {' or '.join(WEIGHT_FILES)}")
 
 
 def read_weights(path: Path) -> dict[str, Any]:
@@ -49,9 +53,7 @@ def read_weights(path: Path) -> dict[str, Any]:
 def from_weights(path: Path, arch: str) -> nn.Module:
     """The architecture `arch`, with as many classes, channels and pixels as the file has."""
     weights = read_weights(path)
-    options = {}
-    if "head.weight" in weights:
-        options["num_classes"] = len(weights["head.weight"])
+    options = {"num_classes": len(weights.get("head.weight", weights.get("head.fc.weight", ())))}
     if "patch_embed.proj.weight" in weights:
         options["in_chans"] = weights["patch_embed.proj.weight"].shape[1]
     model = timm.create_model(arch, **options)
@@ -73,14 +75,16 @@ def _filled(model: nn.Module, weights: Mapping[str, Any], path: Path) -> nn.Modu
     return model
 
 
-def preprocessing(model: Any, stem: PatchSpec) -> Preprocessing:
+def preprocessing(model: Any, stem: PatchSpec) -> ImagePreprocessing:
     config = getattr(model, "pretrained_cfg", None) or {}
     if len(config.get("mean", ())) != stem.channels:
-        return Preprocessing(stem.channels, stem.image, stem.image)
+        return ImagePreprocessing(stem.channels, stem.image, stem.image)
     high, wide = (math.floor(side / config["crop_pct"]) for side in stem.image)
     fit = _FITS[config.get("crop_mode", "center")]
     mean, std = tuple(config["mean"]), tuple(config["std"])
-    return Preprocessing(stem.channels, stem.image, (high, wide), fit, config["interpolation"], mean, std)
+    return ImagePreprocessing(
+        stem.channels, stem.image, (high, wide), fit, config["interpolation"], mean, std
+    )
 
 
 @cache

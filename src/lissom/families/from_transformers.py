@@ -1,6 +1,6 @@
 """Loading transformers models, and reading what they state about themselves."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
@@ -8,16 +8,27 @@ from typing import Any, cast
 import numpy as np
 import transformers
 from PIL import Image
+from tokenizers import Tokenizer, normalizers
 from torch import nn
 
-from lissom.data.images import Interpolation, Preprocessing
+from lissom.data.images import ImagePreprocessing, Interpolation
 from lissom.data.labels import Classes
+from lissom.data.texts import TextPreprocessing
 from lissom.errors import ModelError, some
-from lissom.families import from_timm
-from lissom.families.convert import FAMILIES, unsupported
-from lissom.nn import PatchSpec
+from lissom.families import from_timm, sentence
+from lissom.families.convert import FAMILIES, TEXT_BODIES, unsupported
+from lissom.nn import PatchSpec, WordSpec
 
-PROCESSOR_FILE = "preprocessor_config.json"
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
+TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+_PROCESSORS = ("ViT", "DeiT", "Bit", "CLIP", "Siglip")
 
 
 @contextmanager
@@ -34,43 +45,55 @@ def _quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def model_class(config: dict[str, Any]) -> Any:
-    """The class that a `config.json` names. Code that comes with a checkpoint is never run."""
+def class_name(config: dict[str, Any], embeds: bool = False) -> str:
+    """The class to load for a `config.json`. Code that comes with a checkpoint is never run."""
     kind = next(
         iter(config.get("architectures") or ()), config.get("model_type", "a model of no stated type")
     )
-    if f"transformers.{kind}" not in FAMILIES:
+    if embeds:
+        # A sentence-transformers folder uses the bare encoder, whatever head it was pretrained with.
+        kind = kind.partition("For")[0].removesuffix("Model") + "Model"
+    if kind not in TEXT_BODIES and (embeds or f"transformers.{kind}" not in FAMILIES):
         raise unsupported(kind)
-    return getattr(transformers, kind)
+    return kind
 
 
-def from_folder(folder: Path, config: dict[str, Any]) -> nn.Module:
+def is_text(kind: str) -> bool:
+    return kind in TEXT_BODIES or kind.endswith("ForSequenceClassification")
+
+
+def _needed(keys: Iterable[str], kind: str) -> list[str]:
+    spare: tuple[str, ...] = ("position_ids", "mask_token", "relative_position_index")
+    spare += () if kind == "BertForSequenceClassification" else ("pooler.",)
+    spare += ("cls.", "lm_head.", "vocab_") if kind in TEXT_BODIES else ()
+    return sorted(key for key in keys if not any(part in key for part in spare))
+
+
+def from_folder(folder: Path, kind: str) -> nn.Module:
     with _quiet():
-        model, report = model_class(config).from_pretrained(folder, output_loading_info=True)
+        model, report = getattr(transformers, kind).from_pretrained(folder, output_loading_info=True)
     # transformers would fill the gaps with random numbers.
-    if missing := sorted(report["missing_keys"]):
+    if missing := _needed(report["missing_keys"], kind):
         raise ModelError(f"the checkpoint lacks {some(missing)}; give the whole fine-tuned model")
-    if unknown := sorted(key for key in report["unexpected_keys"] if ".pooler." not in key):
+    if unknown := _needed(report["unexpected_keys"], kind):
         raise ModelError(f"the checkpoint has tensors that lissom does not understand, {some(unknown)}")
     return model
 
 
-def from_weights(path: Path, folder: Path, config: dict[str, Any]) -> nn.Module:
+def from_weights(path: Path, folder: Path, kind: str) -> nn.Module:
     """The architecture in `folder`, with the weights and the number of classes of the file."""
-    weights = from_timm.read_weights(path)
-    kind = model_class(config)
-    settings = kind.config_class.from_pretrained(folder)
-    head = next(
-        (weights[name] for name in ("classifier.weight", "cls_classifier.weight") if name in weights), None
-    )
-    if head is not None and len(head) != settings.num_labels:
-        settings.num_labels = len(head)
+    weights, model_class = from_timm.read_weights(path), getattr(transformers, kind)
+    settings = model_class.config_class.from_pretrained(folder)
+    for name in ("classifier.weight", "cls_classifier.weight", "classifier.out_proj.weight"):
+        if name in weights and len(weights[name]) != settings.num_labels:
+            settings.num_labels = len(weights[name])
     with _quiet():
-        model, report = kind.from_pretrained(
+        model, report = model_class.from_pretrained(
             None, config=settings, state_dict=weights, output_loading_info=True
         )
-    if missing := sorted(report["missing_keys"]):
-        raise ModelError(f"{path.name} does not fit the architecture: it lacks {some(missing, 3)}")
+    for problem, keys in (("lacks", "missing_keys"), ("also holds", "unexpected_keys")):
+        if names := _needed(report[keys], kind):
+            raise ModelError(f"{path.name} does not fit the architecture: it {problem} {some(names, 3)}")
     return model
 
 
@@ -82,37 +105,64 @@ def _size(size: Any) -> tuple[int, int]:
     raise ModelError(f"the image processor's size {size} is not supported; give a height and a width")
 
 
-def preprocessing(folder: Path | None, stem: PatchSpec) -> Preprocessing:
-    if folder is None or not (folder / PROCESSOR_FILE).exists():
-        return Preprocessing(stem.channels, stem.image, stem.image)
+def image_preprocessing(folder: Path | None, stem: PatchSpec) -> ImagePreprocessing:
+    if folder is None or not any((folder / name).exists() for name in PROCESSOR_FILES):
+        return ImagePreprocessing(stem.channels, stem.image, stem.image)
     with _quiet():
         processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-    if not type(processor).__name__.startswith(("ViT", "DeiT", "Bit")):
+    if not type(processor).__name__.startswith(_PROCESSORS):
         raise ModelError(
-            f"the image processor {type(processor).__name__} is not supported; use ViT's or DeiT's"
+            f"the image processor {type(processor).__name__} is not supported; use that of {', '.join(_PROCESSORS)}"
         )
     resize = _size(processor.size) if processor.do_resize else stem.image
     size = _size(processor.crop_size) if getattr(processor, "do_center_crop", False) else resize
-    if size != stem.image:
-        raise ModelError(
-            f"{PROCESSOR_FILE} makes images of {size}, but the model takes {stem.image}; correct it"
-        )
     # Any rescaling is stated on lissom's scale, where pixels run from 0 to 1.
     scale = 255 * processor.rescale_factor if processor.do_rescale else 255
     statistics = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
     mean, std = (tuple((np.resize(numbers, stem.channels) / scale).tolist()) for numbers in statistics)
     interpolation = cast(Interpolation, Image.Resampling(processor.resample).name.lower())
     crop = processor.do_resize and processor.size.get("shortest_edge")
-    return Preprocessing(stem.channels, size, resize, "crop" if crop else "squash", interpolation, mean, std)
+    return ImagePreprocessing(
+        stem.channels, size, resize, "crop" if crop else "squash", interpolation, mean, std
+    )
 
 
-def classes(model: Any) -> Classes:
-    config = model.config
-    if config.problem_type not in (None, "single_label_classification"):
-        raise ModelError(
-            f"problem_type={config.problem_type!r} is not supported; only single-label classifiers are"
-        )
-    names = [str(config.id2label[index]) for index in range(config.num_labels)]
+def text_preprocessing(folder: Path | None, tokenizer: Any, config: Any, stem: WordSpec) -> TextPreprocessing:
+    """`tokenizer` is a loaded one, its folder, or None for the one in the model's `folder`."""
+    own = tokenizer is None
+    tokenizer = folder if own else tokenizer
+    if isinstance(tokenizer, Path):
+        # Given a folder with none, transformers makes up a tokenizer that knows no words.
+        has_one = any((tokenizer / name).exists() for name in VOCABULARY_FILES)
+        if not has_one and not own:
+            raise ModelError(f"there is no tokenizer in {tokenizer}; give --tokenizer the base model's name")
+        with _quiet():
+            tokenizer = (
+                transformers.AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
+                if has_one
+                else None
+            )
+    settings = sentence.Settings.of(folder) if folder else sentence.Settings(None, False, {}, "")
+    length, pad_id, content = settings.max_length or stem.positions, config.pad_token_id or 0, ""
+    if tokenizer is not None:
+        backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        if backend.get_vocab_size() > stem.vocabulary:
+            raise ModelError(
+                f"the tokenizer has {backend.get_vocab_size()} tokens and the model {stem.vocabulary}; give its own"
+            )
+        if settings.lower_case:
+            backend.normalizer = normalizers.Sequence(
+                [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
+            )
+        length, content = settings.max_length or tokenizer.model_max_length, backend.to_str()
+    length = min(length, stem.positions)
+    return TextPreprocessing(
+        length, stem.positions, stem.vocabulary, pad_id, settings.prompt, settings.prompts, content
+    )
+
+
+def classes(config: Any, count: int) -> Classes:
+    names = [str(config.id2label[index]) for index in range(count)]
     known = from_timm.imagenet()
     # Checkpoints word a few of ImageNet's names differently.
     same = sum(

@@ -1,149 +1,130 @@
-"""From whatever the user calls a MODEL to an `Original`."""
+"""From whatever the user calls a MODEL to an `Original`.
+
+transformers takes seconds to import, which users of timm are spared: hence the imports within functions.
+"""
 
 import copy
-import json
 import os
-import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hub
 import torch
 from torch import nn
 
-from lissom.errors import LissomError, ModelError, OptionError, first_line
-from lissom.families import from_timm
-from lissom.families.convert import anatomy_of
+from lissom.data.labels import Classes
+from lissom.data.pool import Preprocessing
+from lissom.errors import ModelError, OptionError
+from lissom.families import from_timm, sentence
+from lissom.families.anatomy import Anatomy
+from lissom.families.convert import TEXT_BODIES, anatomy_of, lineage
+from lissom.families.hub import Place, reading
 from lissom.families.original import Original
+from lissom.nn import PatchSpec, WordSpec
 
 
-def load_original(model: object, revision: str | None = None, arch: str | None = None) -> Original:
-    """Loads a Hub or timm name, a folder or a weights file, or copies a loaded model."""
-    if isinstance(model, nn.Module):
-        return _from_loaded(model)
-    if not isinstance(model, str | os.PathLike):
-        raise ModelError(f"a {type(model).__name__} is not a model; give a name, a path or a loaded model")
-    name, path = os.fspath(model), Path(model).expanduser()
-    if path.is_file() != (arch is not None):
-        raise OptionError(
-            f"--arch goes with a weights file, and {name} is not one"
-            if arch
-            else f"{name} is a file; name its architecture with --arch, such as deit_small_patch16_224"
-        )
-    with _reading(name), torch.random.fork_rng(devices=[]):
-        if arch is not None:
-            return _from_weights(path, arch, revision)
-        folder, config, commit = _locate(name, revision, weights=True)
-        if "architecture" in config:
-            return _describe(from_timm.from_folder(folder), name, commit, folder)
-        from lissom.families import from_transformers  # seconds to import, which timm's users are spared
+@dataclass(frozen=True)
+class Loader:
+    revision: str | None = None
+    arch: str | None = None
+    tokenizer: Any = None  # a name, a folder or a loaded one
+    prompt: str | None = None
 
-        return _describe(from_transformers.from_folder(folder, config), name, commit, folder)
+    def load(self, model: object) -> Original:
+        """Loads a Hub or timm name, a folder or a weights file, or copies a loaded model."""
+        if not isinstance(model, nn.Module | str | os.PathLike):
+            raise ModelError(
+                f"a {type(model).__name__} is not a model; give a name, a path or a loaded model"
+            )
+        name = type(model).__name__ if isinstance(model, nn.Module) else os.fspath(model)
+        with reading(name), torch.random.fork_rng(devices=[]):
+            return self._from_loaded(model) if isinstance(model, nn.Module) else self._from_name(name)
 
-
-@contextmanager
-def _reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except LissomError:
-        raise
-    except hub.errors.GatedRepoError as error:
-        raise ModelError(f"{name} is gated; accept its terms on the Hub, then run `hf auth login`") from error
-    except hub.errors.RevisionNotFoundError as error:
-        raise ModelError(f"{name} has no such revision; check --revision") from error
-    except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError) as error:
-        raise ModelError(
-            f"{name} is not a folder, a timm name or a model on the Hub; check its spelling"
-        ) from error
-    except (hub.errors.LocalEntryNotFoundError, hub.errors.HfHubHTTPError) as error:
-        raise ModelError(
-            f"{name} is not on this machine and cannot be downloaded; check its spelling and the network"
-        ) from error
-    except pickle.UnpicklingError as error:
-        raise ModelError(f"{name} is not a file of plain tensors; save the model's state_dict()") from error
-    except Exception as error:  # a bad checkpoint can raise anything, from deep in another library
-        raise ModelError(f"cannot load {name}: {first_line(error)}") from error
-
-
-def _locate(name: str, revision: str | None, weights: bool) -> tuple[Path, dict[str, Any], str | None]:
-    """The folder that holds a model, downloading it if need be; its config; and its commit."""
-    folder, commit = Path(name).expanduser(), None
-    if folder.is_dir():
-        if revision:
-            raise OptionError(f"--revision goes with a name on the Hub, and {name} is a folder")
-    else:
-        repository = from_timm.hub_name(name) or name.removeprefix("hf-hub:").removeprefix("hf_hub:")
-        folder = Path(hub.hf_hub_download(repository, "config.json", revision=revision)).parent
-        commit = folder.name
-    if not (folder / "config.json").is_file():
-        raise ModelError(f"{name} has no config.json; give a model's folder, or a weights file with --arch")
-    config = json.loads((folder / "config.json").read_bytes())
-    if commit:
-        _download(repository, commit, config, weights)
-    return folder, config, commit
-
-
-def _download(repository: str, commit: str, config: dict[str, Any], weights: bool) -> None:
-    def fetch(file: str) -> Path | None:
-        try:
-            return Path(hub.hf_hub_download(repository, file, revision=commit))
-        except hub.errors.EntryNotFoundError:
-            return None
-
-    if "architecture" not in config:
+    def _from_name(self, name: str) -> Original:
+        path = Path(name).expanduser()
+        if path.is_file() != (self.arch is not None):
+            raise OptionError(
+                f"--arch goes with a weights file, and {name} is not one"
+                if self.arch
+                else f"{name} is a file; name its architecture with --arch, such as deit_small_patch16_224"
+            )
+        if self.arch and from_timm.is_architecture(arch := self.arch.removeprefix("timm/")):
+            return self._describe(from_timm.from_weights(path, arch), name, None)
+        with reading(f"--arch {self.arch}" if self.arch else name):
+            place = Place.of(self.arch or name, self.revision)
+        if "architecture" in place.config and not self.arch:
+            place.fetch_weights()
+            return self._describe(from_timm.from_folder(place.folder), name, place)
         from lissom.families import from_transformers
 
-        from_transformers.model_class(config)  # refuses before the long download
-        fetch(from_transformers.PROCESSOR_FILE)
-    if weights and not any(map(fetch, from_timm.WEIGHT_FILES)):
-        raise ModelError(
-            f"cannot download {' or '.join(from_timm.WEIGHT_FILES)} of {repository}; check the network"
-        )
+        # This refuses what is not supported before the long download.
+        kind = from_transformers.class_name(place.config, embeds=place.fetch(sentence.MODULES_FILE))
+        if self.arch:
+            return self._describe(from_transformers.from_weights(path, place.folder, kind), name, place)
+        place.fetch_weights()
+        return self._describe(from_transformers.from_folder(place.folder, kind), name, place)
+
+    def _from_loaded(self, model: Any) -> Original:
+        model = getattr(model, "_orig_mod", model)  # under torch.compile
+        model = getattr(model, "timm_model", model)  # inside transformers' wrapper
+        if "sentence_transformers.SentenceTransformer" in lineage(model):
+            with tempfile.TemporaryDirectory() as folder:
+                model.save(folder, create_model_card=False)
+                return replace(Loader(prompt=self.prompt)._from_name(folder), name=type(model).__name__)
+        if not _is_text_body(model):
+            anatomy_of(model)
+        source, place = getattr(model, "name_or_path", ""), None
+        commit = getattr(model.config, "_commit_hash", None) if source else None
+        if source and (commit or Path(source).is_dir()):
+            place = Place.of(source, None if Path(source).is_dir() else commit)
+        return self._describe(copy.deepcopy(model), source or type(model).__name__, place)
+
+    def _describe(self, model: Any, name: str, place: Place | None) -> Original:
+        model = model.to("cpu", torch.float32).eval().requires_grad_(True)
+        preprocessing: Preprocessing
+        if hasattr(model, "base_model"):
+            anatomy, preprocessing, classes = self._of_transformers(model, place)
+        else:
+            anatomy = anatomy_of(model)
+            assert isinstance(anatomy.spec.stem, PatchSpec)
+            preprocessing = from_timm.preprocessing(model, anatomy.spec.stem)
+            classes = from_timm.classes(model, anatomy.spec.named_outputs)
+        return Original(anatomy, name, place.commit if place else None, preprocessing, classes)
+
+    def _of_transformers(self, model: Any, place: Place | None) -> tuple[Anatomy, Preprocessing, Classes]:
+        from lissom.families import from_transformers
+
+        folder, embeds = place.folder if place else None, _is_text_body(model)
+        anatomy = anatomy_of(sentence.assemble(model, None, 0) if embeds else model)
+        stem, count = anatomy.spec.stem, anatomy.spec.named_outputs
+        classes = from_transformers.classes(model.config, count)
+        if isinstance(stem, WordSpec):
+            tokenizer = self.tokenizer
+            named = Place.of(os.fspath(tokenizer)) if isinstance(tokenizer, str | os.PathLike) else None
+            for file in from_transformers.TOKENIZER_FILES if (named or place) else ():
+                (named or place).fetch(file)  # type: ignore[union-attr]
+            if embeds and place:
+                place.fetch_sentence_modules()
+            text = from_transformers.text_preprocessing(
+                folder, named.folder if named else tokenizer, model.config, stem
+            )
+            text = text.overridden(self.prompt)
+            if embeds:
+                # All of the prompt's tokens but the closing one.
+                prompt_tokens = len(text.prepare("")) - 1 if text.prompt else 0
+                anatomy = anatomy_of(sentence.assemble(model, folder, prompt_tokens).eval())
+            return anatomy, text, classes
+        if place:
+            any(map(place.fetch, from_transformers.PROCESSOR_FILES))
+        images = from_transformers.image_preprocessing(folder, stem)
+        anatomy = anatomy_of(model, images.size)
+        if getattr(anatomy.spec.stem, "image", None) != images.size:
+            raise ModelError(
+                f"the image processor makes images of {images.size}, but the model takes {stem.image}; correct it"
+            )
+        return anatomy, images, classes
 
 
-def _from_weights(path: Path, arch: str, revision: str | None) -> Original:
-    if from_timm.is_architecture(name := arch.removeprefix("timm/")):
-        return _describe(from_timm.from_weights(path, name), str(path), None, None)
-    from lissom.families import from_transformers
-
-    with _reading(f"--arch {arch}"):
-        folder, config, _ = _locate(arch, revision, weights=False)
-    return _describe(from_transformers.from_weights(path, folder, config), str(path), None, folder)
-
-
-def _from_loaded(model: Any) -> Original:
-    model = getattr(model, "_orig_mod", model)  # under torch.compile
-    model = getattr(model, "timm_model", model)  # inside transformers' wrapper
-    anatomy_of(model)
-    source, folder = getattr(model, "name_or_path", ""), None
-    if source:
-        commit = getattr(model.config, "_commit_hash", None)
-        with _reading(source):
-            if Path(source).is_dir():
-                folder = Path(source)
-            elif commit:
-                folder, _, _ = _locate(source, commit, weights=False)
-    return _describe(copy.deepcopy(model), source or type(model).__name__, None, folder)
-
-
-def _describe(model: nn.Module, name: str, revision: str | None, folder: Path | None) -> Original:
-    model = model.to("cpu", torch.float32).eval().requires_grad_(True)
-    spec = anatomy_of(model).spec
-    if spec.outputs < 2:
-        raise ModelError(
-            "a head with one output is not supported; lissom takes classifiers of two or more classes"
-        )
-    if not hasattr(model, "base_model"):
-        return Original(
-            model,
-            name,
-            revision,
-            from_timm.preprocessing(model, spec.stem),
-            from_timm.classes(model, spec.outputs),
-        )
-    from lissom.families import from_transformers
-
-    preprocessing = from_transformers.preprocessing(folder, spec.stem)
-    return Original(model, name, revision, preprocessing, from_transformers.classes(model))
+def _is_text_body(model: nn.Module) -> bool:
+    return any(name.removeprefix("transformers.") in TEXT_BODIES for name in lineage(model))

@@ -2,6 +2,17 @@
 
 from lissom.nn.encoder import Encoder
 from lissom.nn.int8 import Int8Linear
-from lissom.nn.spec import EncoderSpec, LayerSpec, PatchSpec
+from lissom.nn.patch_merging import PatchMerging
+from lissom.nn.spec import DenseSpec, EncoderSpec, HeadSpec, LayerSpec, PatchSpec, WordSpec
 
-__all__ = ["Encoder", "EncoderSpec", "Int8Linear", "LayerSpec", "PatchSpec"]
+__all__ = [
+    "DenseSpec",
+    "Encoder",
+    "EncoderSpec",
+    "HeadSpec",
+    "Int8Linear",
+    "LayerSpec",
+    "PatchMerging",
+    "PatchSpec",
+    "WordSpec",
+]

@@ -1,107 +1,235 @@
-"""One transformer block. B is the batch, N and K the tokens that enter and leave, D the width."""
+"""One transformer block.
 
-from collections.abc import Callable
-from functools import partial
+Image tokens are (B, N, D): batch, tokens, width. Text tokens are (1, T, D), with no padding among them.
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lissom.nn import tokens
-from lissom.nn.spec import Activation, EncoderSpec, LayerSpec
-
-ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-    "relu": functional.relu,
-    "silu": functional.silu,
-}
+from lissom.nn import packing, tokens, windows
+from lissom.nn.activations import ACTIVATIONS
+from lissom.nn.patch_merging import PatchMerging
+from lissom.nn.spec import EncoderSpec, WordSpec
 
 
-class Removed(nn.Module):
+class Layout(NamedTuple):
+    """What the tokens stand for."""
+
+    sizes: Tensor | None = None  # (B, N, 1) the patches in each, once some are merged
+    homes: Tensor | None = None  # (B, patches) the token that holds each patch, where the output needs it
+    text: packing.Packing | None = None
+
+    @property
+    def size_bias(self) -> Tensor | None:
+        """(B, 1, 1, N): a merged token draws the attention that its patches would have drawn together."""
+        return None if self.sizes is None else self.sizes.log().transpose(1, 2)[:, None]
+
+
+class Residual(nn.Module):
+    """A sublayer's norm, which comes before it for images and after it for text."""
+
+    def __init__(self, spec: EncoderSpec, index: int, norm: bool = True) -> None:
+        super().__init__()
+        self.layer, self.norm_after = spec.layers[index], spec.is_text
+        self.norm = nn.LayerNorm(self.layer.width, spec.eps) if norm else nn.Identity()
+
+    def entering(self, x: Tensor) -> Tensor:
+        return x if self.norm_after else self.norm(x)
+
+    def leaving(self, x: Tensor, change: Tensor) -> Tensor:
+        return self.norm(x + change) if self.norm_after else x + change
+
+
+class Removed(Residual):
     """What is left of a sublayer that was cut away: its mean output."""
 
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.bias = nn.Parameter(torch.empty(width))
+    def __init__(self, spec: EncoderSpec, index: int) -> None:
+        super().__init__(spec, index, norm=spec.is_text)
+        self.bias = nn.Parameter(torch.empty(self.layer.width))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return x + self.bias
+    def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+        return self.leaving(x, self.bias), layout
+
+
+class Mlp(Residual):
+    def __init__(self, spec: EncoderSpec, index: int) -> None:
+        super().__init__(spec, index)
+        self.activation, self.gated = spec.activation, spec.gated
+        self.up = nn.Linear(self.layer.width, self.layer.neurons * (1 + spec.gated))
+        self.down = nn.Linear(self.layer.neurons, self.layer.width)
+
+    def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+        hidden, activate = self.up(self.entering(x)), ACTIVATIONS[self.activation]
+        if self.gated:
+            gate, plain = hidden.split(self.layer.neurons, -1)
+            return self.leaving(x, self.down(activate(gate) * plain)), layout
+        return self.leaving(x, self.down(activate(hidden))), layout
+
+
+class Attention(Residual):
+    """The projections that every kind of attention has."""
+
+    def __init__(self, spec: EncoderSpec, index: int) -> None:
+        super().__init__(spec, index)
+        self.inner = self.layer.heads * self.layer.head_width
+        self.up = nn.Linear(self.layer.width, 3 * self.inner)  # query, key, value
+        self.down = nn.Linear(self.inner, self.layer.width)
+
+    def by_head(self, x: Tensor) -> Tensor:
+        """(B, N, heads * d) -> (B, heads, N, d)."""
+        return x.reshape(x.shape[0], x.shape[1], self.layer.heads, self.layer.head_width).transpose(1, 2)
+
+    @staticmethod
+    def mix(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+        """(B, heads, N, d) each -> (B, N, heads * d)."""
+        return functional.scaled_dot_product_attention(query, key, value, bias).transpose(1, 2).flatten(2)
 
 
 class Selector(nn.Module):
     """Chooses the tokens that go on. A module, so that a hook can watch the choice."""
 
-    def __init__(self, spec: EncoderSpec, count: int, merging: bool) -> None:
+    def __init__(self, prefix: int, count: int, merging: bool) -> None:
         super().__init__()
-        self.prefix, self.count, self.merging = spec.stem.prefix, count, merging
-        self.has_class_token = spec.readout > 0
+        self.prefix, self.count, self.merging = prefix, count, merging
 
-    def forward(
-        self, x: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None
-    ) -> tokens.Selection:
-        """`x` (B, N, D); `query`, `key`, `value` (B, H, N, d); `bias` (B, 1, 1, N)."""
-        reader = query[:, :, :1] if self.has_class_token else query.mean(2, keepdim=True)
-        scores = tokens.contribution(reader, key, value, bias)
+    def forward(self, x: Tensor, scores: Tensor) -> tokens.Selection:
         return tokens.select(x, scores, self.prefix, self.count, self.merging)
 
 
-class Attention(nn.Module):
-    """Self-attention with its residual. All tokens are read, but only those that go on ask."""
+class ImageAttention(Attention):
+    """All tokens are read, but only those that go on ask."""
 
-    def __init__(self, spec: EncoderSpec, layer: LayerSpec) -> None:
-        super().__init__()
-        self.heads, self.head_width = layer.heads, spec.head_width
-        self.norm = nn.LayerNorm(spec.width, spec.eps)
-        self.up = nn.Linear(spec.width, 3 * layer.heads * spec.head_width)  # query, key, value
-        self.down = nn.Linear(layer.heads * spec.head_width, spec.width)
-        self.only_prefix = spec.stem.prefix if layer.tokens == 0 else None
-        self.selector = Selector(spec, layer.tokens, layer.merge) if layer.tokens else None
+    def __init__(self, spec: EncoderSpec, index: int) -> None:
+        super().__init__(spec, index)
+        self.prefix, self.class_reads = spec.stem.prefix, "class" in spec.head.pools
+        self.selector = (
+            Selector(self.prefix, self.layer.tokens, self.layer.merge) if self.layer.tokens else None
+        )
 
-    def _by_head(self, x: Tensor) -> Tensor:
-        return x.reshape(x.shape[0], x.shape[1], self.heads, self.head_width).transpose(1, 2)
-
-    def forward(self, x: Tensor, sizes: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """(B, N, D) and the patches (B, N, 1) that each token stands for -> (B, K, D), (B, K, 1)."""
-        query, key, value = self.up(self.norm(x)).split(self.heads * self.head_width, -1)
-        key, value = self._by_head(key), self._by_head(value)
-        # A merged token draws the attention that its patches would have drawn together.
-        bias = None if sizes is None else sizes.log().transpose(1, 2)[:, None]
-        if self.only_prefix:
-            x, query, sizes = x[:, : self.only_prefix], query[:, : self.only_prefix], None
+    def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+        query, key, value = self.up(self.entering(x)).split(self.inner, -1)
+        key, value, bias = self.by_head(key), self.by_head(value), layout.size_bias
+        if self.layer.tokens == 0:
+            x, query, layout = x[:, : self.prefix], query[:, : self.prefix], Layout()
         elif self.selector:
-            selection = self.selector(x, self._by_head(query), key, value, bias)
-            x, sizes = tokens.reduce(x, sizes, selection)
-            query = tokens.take(query, selection.kept)
-        mixed = functional.scaled_dot_product_attention(self._by_head(query), key, value, bias)
-        return x + self.down(mixed.transpose(1, 2).flatten(2)), sizes
+            reader = self.by_head(query[:, :1] if self.class_reads else query.mean(1, keepdim=True))
+            selection = self.selector(x, tokens.contribution(reader, key, value, bias))
+            x, sizes = tokens.reduce(x, layout.sizes, selection)
+            homes = None if layout.homes is None else tokens.destinations(selection).gather(1, layout.homes)
+            query, layout = tokens.take(query, selection.kept), Layout(sizes, homes)
+        return self.leaving(x, self.down(self.mix(self.by_head(query), key, value, bias))), layout
 
 
-class Mlp(nn.Module):
-    """The feed-forward sublayer with its residual."""
+class WindowAttention(Attention):
+    order: Tensor
+    back: Tensor
+    apart: Tensor
+    offsets: Tensor
 
-    def __init__(self, spec: EncoderSpec, layer: LayerSpec) -> None:
-        super().__init__()
-        self.norm = nn.LayerNorm(spec.width, spec.eps)
-        self.up = nn.Linear(spec.width, layer.neurons)
-        self.down = nn.Linear(layer.neurons, spec.width)
-        self.activation = spec.activation
+    def __init__(self, spec: EncoderSpec, index: int) -> None:
+        super().__init__(spec, index)
+        side, grid = spec.stem.window, spec.grids[index]
+        self.shift = side // 2 if self.layer.shifted and min(grid) > side else 0
+        self.position_bias = nn.Parameter(torch.empty(self.layer.heads, 2 * side - 1, 2 * side - 1))
+        order, apart = windows.arrangement(grid, side, self.shift, torch.device("cpu"))
+        fixed = {
+            "order": order,
+            "back": order.argsort(),
+            "apart": apart,
+            "offsets": windows.offsets(side, order.device),
+        }
+        for name, tensor in fixed.items():
+            self.register_buffer(name, tensor, persistent=False)
+        self.windows, self.area = len(apart), side * side
 
-    def forward(self, x: Tensor) -> Tensor:
-        """(B, K, D) -> (B, K, D)."""
-        return x + self.down(ACTIVATIONS[self.activation](self.up(self.norm(x))))
+    def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+        heads, width = self.layer.heads, self.layer.head_width
+        bias = (
+            self.position_bias.flatten(1)
+            .index_select(1, self.offsets.flatten())
+            .view(1, heads, self.area, self.area)
+        )
+        # Windows go with the batch, unless each needs a bias of its own: then they go with the heads.
+        groups = self.windows * heads if self.shift else heads
+        if self.shift:
+            bias = (bias + self.apart).view(1, groups, self.area, self.area)
+        query, key, value = (
+            self.by_head(part.reshape(-1, self.area, self.inner)).reshape(-1, groups, self.area, width)
+            for part in self.up(self.entering(x.index_select(1, self.order))).split(self.inner, -1)
+        )
+        mixed = functional.scaled_dot_product_attention(query, key, value, bias).reshape(
+            -1, heads, self.area, width
+        )
+        change = self.down(mixed.transpose(1, 2).reshape(-1, self.windows * self.area, self.inner))
+        return self.leaving(x, change.index_select(1, self.back)), layout
+
+
+class TextAttention(Attention):
+    """Only the product of queries and keys sees the padded batch."""
+
+    def __init__(self, spec: EncoderSpec, index: int) -> None:
+        super().__init__(spec, index)
+        assert isinstance(spec.stem, WordSpec)
+        self.reach, self.class_reads = spec.stem.reach, "class" in spec.head.pools
+        if self.reach:
+            self.position_bias = nn.Parameter(torch.empty(self.layer.heads, 2 * self.reach + 1))
+
+    def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+        text = layout.text
+        assert text is not None
+        query, key, value = map(self.by_head, text.unpack(self.up(x)).split(self.inner, -1))
+        bias = (~text.mask[:, None, None]).to(query.dtype) * packing.HIDDEN
+        mask_bias = bias
+        if self.reach:
+            places = torch.arange(text.mask.shape[1], device=x.device)
+            bias = (
+                bias
+                + self.position_bias[
+                    :, (places - places[:, None]).clamp(-self.reach, self.reach) + self.reach
+                ]
+            )
+        mixed = self.mix(query, key, value, bias)
+        if self.layer.tokens is not None:
+            scores = None
+            if self.layer.tokens:
+                readers = (text.mask & (text.positions == 0) if self.class_reads else text.mask).to(
+                    query.dtype
+                )
+                reader = (readers / readers.sum(1, keepdim=True))[:, None, None] @ query
+                scores = tokens.contribution(reader, key, value, mask_bias)
+            before, text = text, packing.narrowed(text, self.layer.tokens, scores)
+            x = x.flatten(0, 1)[text.pack(before.slots)]
+        return self.leaving(x, self.down(text.pack(mixed))), Layout(text=text)
 
 
 class Block(nn.Module):
-    def __init__(self, spec: EncoderSpec, layer: LayerSpec) -> None:
+    def __init__(self, spec: EncoderSpec, index: int) -> None:
         super().__init__()
-        self.attention = Attention(spec, layer) if layer.heads else Removed(spec.width)
-        self.mlp = Mlp(spec, layer) if layer.neurons else Removed(spec.width)
+        layer, swin = spec.layers[index], bool(spec.stem.window)
+        kind = TextAttention if spec.is_text else WindowAttention if swin else ImageAttention
+        self.prefix, self.grid = spec.stem.prefix, spec.grids[index - 1] if index else spec.stem.grid
+        self.merging = (
+            PatchMerging(spec.layers[index - 1].width, layer.width, swin, spec.eps) if layer.pooled else None
+        )
+        self.attention = kind(spec, index) if layer.heads else Removed(spec, index)
+        self.mlp = Mlp(spec, index) if layer.neurons else Removed(spec, index)
 
-    def forward(self, x: Tensor, sizes: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """(B, N, D), (B, N, 1) -> (B, K, D), (B, K, 1)."""
-        if isinstance(self.attention, Removed):
-            return self.mlp(self.attention(x)), sizes
-        x, sizes = self.attention(x, sizes)
-        return self.mlp(x), sizes
+    def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+        if self.merging:
+            x, layout = self._pooled(self.merging, x, layout)
+        return self.mlp(*self.attention(x, layout))
+
+    def _pooled(self, merging: PatchMerging, x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+        prefix, (rows, columns) = self.prefix, self.grid
+        patches = merging(x[:, prefix:].reshape(-1, rows, columns, x.shape[2])).flatten(1, 2)
+        homes = layout.homes
+        if homes is not None:
+            row, column = (homes - prefix) // columns, (homes - prefix) % columns
+            homes = row // 2 * ((columns + 1) // 2) + column // 2 + prefix
+        if not prefix:
+            return patches, Layout(None, homes)
+        sizes = torch.cat([torch.ones_like(x[:, :prefix, :1]), torch.ones_like(patches[..., :1]) * 4], 1)
+        return torch.cat([x[:, :prefix], patches], 1), Layout(sizes, homes)

@@ -72,7 +72,8 @@ class Int8Linear(nn.Module):
         layer.input_zero = (-bottom / step).ceil().to(torch.uint8)
         layer.weight_step = scaled.abs().amax(0).clamp_min(1e-20) / WEIGHT_LIMIT
         layer.weight = (scaled / layer.weight_step).round().to(torch.int8).contiguous()
-        layer.bias = linear.bias + (linear.weight - layer.float_weight()) @ mean
+        shift = (linear.weight - layer.float_weight()) @ mean
+        layer.bias = 0 * shift if linear.bias is None else linear.bias + shift
         return layer
 
     def float_weight(self) -> Tensor:

@@ -1,14 +1,17 @@
 """Everything about an encoder but its weights."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
-Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"]
+from lissom.results import Task
+
+Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "silu", "tanh", "identity"]
+Pool = Literal["class", "mean", "max", "root_mean", "weighted_mean", "attention", "tokens"]
 
 
 @dataclass(frozen=True)
 class PatchSpec:
-    """How an image becomes tokens: `grid` patches of `patch` pixels from the centre of `image`."""
+    """How an image becomes tokens: `grid` patches of `patch` pixels each."""
 
     channels: int
     image: tuple[int, int]
@@ -16,6 +19,8 @@ class PatchSpec:
     grid: tuple[int, int]
     prefix: int  # class, distillation and register tokens, which come first and are never reduced
     norm: bool = False
+    window: int = 0  # if attention stays within square windows of tokens, their side
+    margin: tuple[int, int] | None = (0, 0)  # pixels above and left of the grid; None resizes the image to it
 
     @property
     def patches(self) -> int:
@@ -26,52 +31,121 @@ class PatchSpec:
         return self.channels * self.patch[0] * self.patch[1]
 
     @property
-    def margin(self) -> tuple[int, int]:
-        """Pixels above and to the left of the grid."""
-        top, left = ((i - p * g) // 2 for i, p, g in zip(self.image, self.patch, self.grid, strict=True))
-        return top, left
+    def covered(self) -> tuple[int, int]:
+        return self.grid[0] * self.patch[0], self.grid[1] * self.patch[1]
+
+
+@dataclass(frozen=True)
+class WordSpec:
+    """How token ids become tokens. Texts differ in length, so token counts are for a text of 100."""
+
+    vocabulary: int
+    positions: int
+    reach: int = 0  # if attention has a bias for each distance, the largest that has its own
+
+    prefix: ClassVar = 1
+    patches: ClassVar = 100
+    grid: ClassVar = (1, 100)
+    window: ClassVar = 0
 
 
 @dataclass(frozen=True)
 class LayerSpec:
     """One block. A sublayer with no heads, or no neurons, only adds a constant."""
 
+    width: int
+    head_width: int
     heads: int
     neurons: int
-    tokens: int | None = None  # patch tokens that leave the block, if fewer than enter it
+    tokens: int | None = None  # tokens after the prefix that leave the block, if fewer than enter it
     merge: bool = False  # whether the others are merged into those, or dropped
+    pooled: bool = False  # whether each 2x2 group of the grid becomes one token before the block
+    shifted: bool = False  # whether its windows are moved by half their side
+
+
+@dataclass(frozen=True)
+class DenseSpec:
+    outputs: int
+    activation: Activation = "identity"
+
+
+@dataclass(frozen=True)
+class HeadSpec:
+    """From the last block's tokens to features, which are the `pools` side by side; then to outputs."""
+
+    task: Task
+    pools: tuple[Pool, ...] = ("class",)
+    norm: Literal["before", "after", "none"] = "before"  # the pooling
+    dense: tuple[DenseSpec, ...] = ()
+    normalise: bool = False
+    class_tokens: int = 1
+    skip: int = 0  # leading tokens that the other pools leave out: the prefix, or a prompt
+    attention: tuple[int, int] = (0, 0)  # the heads and neurons of the "attention" pool
+    grid: tuple[int, int] = (0, 0)  # of the "tokens" pool
+
+    @property
+    def reads_only_class(self) -> bool:
+        return self.pools == ("class",)
 
 
 @dataclass(frozen=True)
 class EncoderSpec:
-    """A vision transformer, from pixels to logits."""
-
-    stem: PatchSpec
-    width: int
-    head_width: int
+    stem: PatchSpec | WordSpec
     layers: tuple[LayerSpec, ...]
+    head: HeadSpec
     activation: Activation
     eps: float
-    readout: int  # leading tokens that the classifier reads, side by side; 0 for the mean of the patches
-    norm_after_pool: bool
-    outputs: int
+    gated: bool = False  # whether a neuron is an activated projection times a plain one
     int8: tuple[str, ...] = ()  # names of the linear layers that are quantised
 
     def __post_init__(self) -> None:
+        reduced = False
         for index, (layer, (entering, leaving)) in enumerate(zip(self.layers, self.flow, strict=True)):
-            if layer.tokens is not None and not (layer.heads and layer.tokens >= 0 and leaving < entering):
-                raise ValueError(f"layer {index} cannot keep {layer.tokens} patch tokens")
+            if layer.pooled and (reduced or self.is_text):
+                raise ValueError(f"layer {index} has no grid to pool")
+            if layer.tokens is not None:
+                reduced = True
+                lost = self.stem.window or (self.head.task == "tokens" and not layer.merge)
+                if lost or not (layer.heads and layer.tokens >= 0 and leaving < entering):
+                    raise ValueError(f"layer {index} cannot keep {layer.tokens} tokens")
+
+    @property
+    def is_text(self) -> bool:
+        """Text encoders normalise after each sublayer, and image encoders before."""
+        return isinstance(self.stem, WordSpec)
+
+    @property
+    def width(self) -> int:
+        return self.layers[-1].width
 
     @property
     def features(self) -> int:
-        return self.width * max(self.readout, 1)
+        return self.width * sum(self.head.class_tokens if pool == "class" else 1 for pool in self.head.pools)
+
+    @property
+    def outputs(self) -> int:
+        return self.head.dense[-1].outputs if self.head.dense else self.features
+
+    @property
+    def named_outputs(self) -> int:
+        """An embedding's have no names."""
+        return 0 if self.head.task in ("embedding", "tokens") else self.outputs
+
+    @property
+    def grids(self) -> list[tuple[int, int]]:
+        """The grid at each layer, were no token ranked away."""
+        grids, (rows, columns) = [], self.stem.grid
+        for layer in self.layers:
+            rows, columns = ((rows + 1) // 2, (columns + 1) // 2) if layer.pooled else (rows, columns)
+            grids.append((rows, columns))
+        return grids
 
     @property
     def flow(self) -> list[tuple[int, int]]:
         """How many tokens enter and leave each layer, the prefix included."""
-        flow, entering = [], self.stem.prefix + self.stem.patches
-        for layer in self.layers:
-            leaving = entering if layer.tokens is None else self.stem.prefix + layer.tokens
-            flow.append((entering, leaving))
-            entering = leaving
+        flow, prefix, count = [], self.stem.prefix, self.stem.patches
+        for layer, (rows, columns) in zip(self.layers, self.grids, strict=True):
+            entering = rows * columns if layer.pooled else count
+            count = entering if layer.tokens is None else layer.tokens
+            flow.append((prefix + entering, prefix + count))
         return flow

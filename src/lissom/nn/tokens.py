@@ -67,3 +67,12 @@ def reduce(x: Tensor, sizes: Tensor | None, selection: Selection) -> tuple[Tenso
     own = take(sizes, kept)
     total = own + weights.sum(-1, keepdim=True)
     return take(x, kept) * (own / total) + (weights / total) @ take(x, rest), total
+
+
+def destinations(selection: Selection) -> Tensor:
+    """For a merging selection, the position among the K (B, N) that each token ends up in."""
+    kept, rest, homes = selection
+    assert rest is not None and homes is not None
+    own = torch.arange(kept.shape[1], device=kept.device).expand(kept.shape[0], -1)
+    order = torch.cat([kept, rest], 1)
+    return torch.zeros_like(order).scatter(1, order, torch.cat([own, homes], 1))

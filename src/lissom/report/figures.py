@@ -37,9 +37,11 @@ def token_views(
     picture: Image.Image, masks: Mapping[int, np.ndarray], stem: PatchSpec
 ) -> list[tuple[str, str]]:
     """Captions and pictures: a photo, then the same with the patches (rows, columns) that are gone faded out."""
+    if stem.margin is None:
+        picture = picture.resize(stem.covered[::-1])
     views, layers = [("Input", thumbnail(picture))], list(masks)
     for place in np.unique(np.linspace(len(layers) - 1, 0, _LAYERS_SHOWN + 1)[:-1].round().astype(int)):
-        mask, (top, left) = masks[layers[place]], stem.margin
+        mask, (top, left) = masks[layers[place]], stem.margin or (0, 0)
         shown = Image.new("L", picture.size)
         shown.paste(Image.fromarray(np.kron(mask, np.full(stem.patch, 255)).astype(np.uint8)), (left, top))
         faded = Image.blend(picture, Image.new("RGB", picture.size, "white"), 0.8)
@@ -51,7 +53,7 @@ def token_views(
 
 def quality_against_time(summary: Summary) -> str:
     figure = Figure(figsize=(9, 3.4), layout="constrained")
-    measure = "Accuracy (%)" if summary.quality.measure == "accuracy" else "Agreement (%)"
+    measure = summary.quality.measure.capitalize()
     for axes, field, title in zip(
         figure.subplots(1, 2), ("score", "divergence"), (measure, "Divergence from the original"), strict=True
     ):

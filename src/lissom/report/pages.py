@@ -1,14 +1,12 @@
 """The HTML pages. They hold no script and fetch nothing."""
 
 import html
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from itertools import zip_longest
 
 import jinja2
-import numpy as np
 import pandas as pd
-from PIL import Image
 
-from lissom.nn import PatchSpec
 from lissom.report import figures, text
 from lissom.results import Summary
 
@@ -29,14 +27,8 @@ def _render(template: str, **values: object) -> str:
     return _templates.get_template(template).render(values).encode(errors="replace").decode()
 
 
-def slim_page(
-    summary: Summary,
-    stem: PatchSpec,
-    samples: Sequence[Image.Image],
-    masks: Mapping[int, np.ndarray],
-    changed: Sequence[Image.Image],
-) -> str:
-    """`masks` holds, by layer, the patches (samples, rows, columns) that survive it."""
+def slim_page(summary: Summary, views: Sequence[Sequence[tuple[str, str]]], changed: Sequence[str]) -> str:
+    """`views` are rows of captions and pictures; `changed` has a picture of each change shown, or none."""
     classes = sorted(
         summary.quality.classes, key=lambda row: ((row.slimmed - row.original) / row.inputs, -row.inputs)
     )
@@ -45,12 +37,9 @@ def slim_page(
         summary=summary,
         headline=text.headline(summary),
         chart=figures.quality_against_time(summary) if summary.attempts else None,
-        views=[
-            figures.token_views(sample, {layer: mask[row] for layer, mask in masks.items()}, stem)
-            for row, sample in enumerate(samples if masks else ())
-        ],
+        views=views,
         classes=classes[:MAX_CLASSES_SHOWN],
-        changes=list(zip(summary.changes, map(figures.thumbnail, changed), strict=False)),
+        changes=list(zip_longest(summary.changes[:MAX_CHANGES_SHOWN], changed)),
     )
 
 
@@ -60,4 +49,5 @@ def compare_page(table: pd.DataFrame, classes: pd.DataFrame, notes: Sequence[str
 
 def in_frame(page: str) -> str:
     """For a notebook, where the page's styles must not leak."""
-    return f'<iframe sandbox srcdoc="{html.escape(page)}" title="lissom report" width="100%" height="720" style="border:0"></iframe>'
+    frame = 'sandbox title="lissom report" width="100%" height="720" style="border:0"'
+    return f'<iframe {frame} srcdoc="{html.escape(page)}"></iframe>'

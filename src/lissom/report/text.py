@@ -2,10 +2,18 @@
 
 import re
 
+import numpy as np
 import pandas as pd
 
-from lissom.results import Estimate, Summary
+from lissom.results import Estimate, Measure, Summary
 
+_MEANINGS: dict[Measure, tuple[str, str]] = {
+    "agreement": ("Agreement", "% of answers unchanged"),
+    "equal label sets": ("Agreement", "% of label sets unchanged"),
+    "correlation": ("Correlation", " with the original, x100"),
+    "cosine": ("Cosine", " to the original, x100"),
+    "recall": ("Recall at 10", "% for new queries against the original's vectors"),
+}
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -19,7 +27,11 @@ def for_terminal(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def for_spreadsheet(table: pd.DataFrame) -> pd.DataFrame:
-    """With an apostrophe before any text that a spreadsheet would run as a formula."""
+    """With an apostrophe before any text that would run as a formula, and an embedding over many columns."""
+    if "embedding" in table:
+        vectors = table["embedding"].dropna()
+        spread = pd.DataFrame(np.array([*vectors]), vectors.index).add_prefix("embedding_")
+        return for_spreadsheet(table.drop(columns="embedding")).join(spread)
     return table.map(
         lambda cell: f"'{cell}" if isinstance(cell, str) and cell[:1] in tuple("=+-@\t\r") else cell
     )
@@ -29,34 +41,32 @@ def interval(estimate: Estimate) -> str:
     return f"95% interval {estimate.low:.1f} to {estimate.high:.1f}"
 
 
+def _measured(measure: Measure, estimate: Estimate) -> tuple[str, str]:
+    title, meaning = _MEANINGS[measure]
+    return title, f"{estimate.value:.1f}{meaning} ({interval(estimate)})"
+
+
 def headline(summary: Summary) -> list[tuple[str, str]]:
     """The facts that both the terminal and the report lead with."""
     quality, speed, data = summary.quality, summary.speed, summary.data
     rows = [("Model", f"{summary.model}: {summary.description}"), ("Goal", summary.goal)]
-    if quality.measure == "accuracy":
+    if quality.by_labels:
+        by = " by 10 neighbours" if quality.measure != "accuracy" else ""
         change = f"{quality.loss.value:.1f} points lost ({interval(quality.loss)})"
-        rows.append(("Accuracy", f"{quality.original:.1f}% -> {quality.score:.1f}%, {change}"))
-    now, before = summary.parameters
+        rows.append(("Accuracy", f"{quality.original:.1f}% -> {quality.score:.1f}%{by}, {change}"))
+    rows.append(_measured(quality.agreement_measure, quality.agreement))
+    if quality.recall:
+        rows.append(_measured("recall", quality.recall))
+    (now, before), same = summary.parameters, speed.original_on_runtime
+    workload = f"batch {speed.batch_size}, {speed.threads} threads"
+    parts = f"{data.check:,} for this check, {data.search:,} for the search, {data.train:,} for training"
     return [
         *rows,
-        ("Agreement", f"{quality.agreement.value:.1f}% of answers unchanged ({interval(quality.agreement)})"),
-        (
-            "Time",
-            f"{speed.slimmed.ms:.3g} ms an input on {speed.slimmed.runtime}, batch {speed.batch_size}, {speed.threads} threads",
-        ),
-        (
-            "Speed-up",
-            f"{speed.over_pytorch:.1f}x the original in {speed.original.runtime} ({speed.original.ms:.3g} ms)",
-        ),
-        (
-            "",
-            f"{speed.over_same_runtime:.1f}x the original on {speed.original_on_runtime.runtime} ({speed.original_on_runtime.ms:.3g} ms)",
-        ),
+        ("Time", f"{speed.slimmed.ms:.3g} ms an input on {speed.slimmed.runtime}, {workload}"),
+        ("Speed-up", f"{speed.over_pytorch:.1f}x the original in PyTorch fp32 ({speed.original.ms:.3g} ms)"),
+        ("", f"{speed.over_same_runtime:.1f}x the original on {same.runtime} ({same.ms:.3g} ms)"),
         ("Parameters", f"{before / 1e6:.3g}M -> {now / 1e6:.3g}M"),
-        (
-            "Inputs",
-            f"{data.check:,} for this check, {data.search:,} for the search, {data.train:,} for training, of {data.found:,}",
-        ),
+        ("Inputs", f"{parts}, of {data.found:,}"),
         ("Preprocessing", summary.preprocessing),
     ]
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lissom.data.images import Batch
+from lissom.data.batch import Batch, batch_size
 from lissom.nn import Encoder
 from lissom.runtime.export import to_onnx
 from lissom.runtime.workload import Workload, has_fast_bf16, torch_threads
@@ -73,7 +73,10 @@ class Program:
 
     @cached_property
     def onnx(self) -> bytes:
-        return to_onnx(_placed(self.module, "cpu", torch.float32), self.example)
+        return to_onnx(
+            _placed(self.module, "cpu", torch.float32),
+            {name: x[:2].cpu() for name, x in self.example.items()},
+        )
 
     def start(self, runtime: Runtime, workload: Workload) -> Runner:
         if runtime.backend == "openvino":
@@ -98,13 +101,18 @@ def pytorch(module: nn.Module, workload: Workload, precision: Precision = "fp32"
 
     def run(batch: Batch) -> Tensor:
         with torch.no_grad(), torch_threads(workload.threads):
-            return module(**{name: x.to(workload.device, dtype) for name, x in batch.items()}).float()
+            placed = {
+                name: x.to(workload.device, dtype if x.is_floating_point() else None)
+                for name, x in batch.items()
+            }
+            return module(**placed).float()
 
     return run
 
 
 def _arrays(batch: Batch) -> dict[str, np.ndarray]:
-    return {name: np.ascontiguousarray(x.float().numpy(force=True)) for name, x in batch.items()}
+    tensors = {name: x.float() if x.is_floating_point() else x for name, x in batch.items()}
+    return {name: np.ascontiguousarray(x.numpy(force=True)) for name, x in tensors.items()}
 
 
 def _onnx_runtime(graph: bytes, workload: Workload) -> Runner:
@@ -121,7 +129,7 @@ def _onnx_runtime(graph: bytes, workload: Workload) -> Runner:
 
 
 class _OpenVino:
-    """Fixed shapes run a tenth faster, so a batch goes through in full batches and then one by one."""
+    """Fixed shapes run a tenth faster, so photos go through in full batches and then one by one."""
 
     def __init__(self, graph: bytes, precision: Precision, workload: Workload) -> None:
         self._graph, self._batch_size = graph, workload.batch_size
@@ -130,14 +138,15 @@ class _OpenVino:
             "INFERENCE_PRECISION_HINT": {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}[precision],
             "INFERENCE_NUM_THREADS": workload.threads,
         }
-        self._requests: dict[int, Any] = {}
+        self._requests: dict[int | None, Any] = {}
         self._lock = threading.Lock()
 
-    def _infer(self, arrays: dict[str, np.ndarray], size: int) -> np.ndarray:
+    def _infer(self, arrays: dict[str, np.ndarray], size: int | None) -> np.ndarray:
         with self._lock:
             if size not in self._requests:
                 model = _openvino().read_model(self._graph)
-                model.reshape({name: list(array.shape) for name, array in arrays.items()})
+                if size:
+                    model.reshape({name: list(array.shape) for name, array in arrays.items()})
                 self._requests[size] = (
                     _openvino().compile_model(model, "CPU", self._settings).create_infer_request()
                 )
@@ -145,7 +154,9 @@ class _OpenVino:
 
     def __call__(self, batch: Batch) -> Tensor:
         arrays = _arrays(batch)
-        full, rest = divmod(len(next(iter(arrays.values()))), self._batch_size)
+        if "input_ids" in arrays:
+            return torch.from_numpy(self._infer(arrays, None))
+        full, rest = divmod(batch_size(batch), self._batch_size)
         outputs, start = [], 0
         for size in [self._batch_size] * full + [1] * rest:
             outputs.append(self._infer({name: x[start : start + size] for name, x in arrays.items()}, size))

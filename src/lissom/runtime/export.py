@@ -1,4 +1,4 @@
-"""A module as an ONNX graph that takes any batch size."""
+"""A module as an ONNX graph that takes any batch size and text length."""
 
 import io
 import warnings
@@ -6,10 +6,11 @@ import warnings
 import torch
 from torch import nn
 
-from lissom.data.images import Batch
+from lissom.data.batch import Batch
 
 
 def to_onnx(module: nn.Module, example: Batch) -> bytes:
+    axes = {0: "batch", 1: "length"} if "input_ids" in example else {0: "batch"}
     buffer = io.BytesIO()
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
@@ -20,7 +21,7 @@ def to_onnx(module: nn.Module, example: Batch) -> bytes:
             buffer,  # type: ignore[arg-type]
             input_names=list(example),
             output_names=["output"],
-            dynamic_axes={name: {0: "batch"} for name in (*example, "output")},
+            dynamic_axes={**dict.fromkeys(example, axes), "output": {0: "batch"}},
             opset_version=18,
             dynamo=False,
         )

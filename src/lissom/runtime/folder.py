@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,10 +10,12 @@ import safetensors.torch
 import torch
 from pydantic import TypeAdapter, ValidationError
 
-from lissom.data.images import Batch, Preprocessing
+from lissom.data.batch import Batch
 from lissom.data.labels import Classes
+from lissom.data.pool import Preprocessing
+from lissom.data.texts import TextPreprocessing
 from lissom.errors import ModelError, OutputError, first_line, some
-from lissom.nn import Encoder, EncoderSpec, PatchSpec
+from lissom.nn import Encoder, EncoderSpec, PatchSpec, WordSpec
 from lissom.runtime import atomic
 from lissom.runtime.backends import Program, Runtime
 from lissom.runtime.selection import Probe
@@ -22,7 +24,8 @@ from lissom.runtime.workload import Workload
 FORMAT = 1
 MANIFEST, WEIGHTS, GRAPH = "lissom.json", "model.safetensors", "model.onnx"
 TUNING, SUMMARY, REPORT = "runtime.json", "summary.json", "report.html"
-_OURS = frozenset({MANIFEST, WEIGHTS, GRAPH, TUNING, SUMMARY, REPORT})
+TOKENIZER, TOKENIZER_SETTINGS = "tokenizer.json", "tokenizer_config.json"
+_OURS = frozenset({MANIFEST, WEIGHTS, GRAPH, TOKENIZER, TOKENIZER_SETTINGS, TUNING, SUMMARY, REPORT})
 _LITTER = frozenset({".DS_Store", "Thumbs.db", "desktop.ini"})
 
 Record = TypeVar("Record")
@@ -63,8 +66,22 @@ class Saved:
     probe: Probe
 
 
-def _probe_inputs(seeds: torch.Tensor, stem: PatchSpec) -> Batch:
-    """Blotches at several scales, from (scales, N, C, 32, 32) noise. No user's photo is stored."""
+def _probe_seeds(stem: PatchSpec | WordSpec) -> torch.Tensor:
+    """Noise, so that no user's input is stored."""
+    generator = torch.Generator().manual_seed(0)
+    if isinstance(stem, WordSpec):
+        return torch.randint(stem.vocabulary, (8, min(32, stem.positions)), generator=generator)
+    return torch.randint(256, (4, 8, stem.channels, 32, 32), generator=generator, dtype=torch.uint8)
+
+
+def _probe_inputs(seeds: torch.Tensor, stem: PatchSpec | WordSpec) -> Batch:
+    """Texts of several lengths, or blotches at several scales."""
+    if isinstance(stem, WordSpec):
+        lengths = torch.linspace(seeds.shape[1], 3, len(seeds))
+        return {
+            "input_ids": seeds,
+            "attention_mask": (torch.arange(seeds.shape[1]) < lengths[:, None]).long(),
+        }
     scales = (noise[..., : 4 << level, : 4 << level].float() / 64 - 2 for level, noise in enumerate(seeds))
     layers = [torch.nn.functional.interpolate(noise, stem.image, mode="bilinear") for noise in scales]
     return {"pixel_values": torch.stack(layers).sum(0) / 2}
@@ -84,8 +101,7 @@ def write_model(
     exact: bool = False,
 ) -> None:
     """Writes the manifest, weights and graph. An `exact` model will never be run in half precision."""
-    shape = (4, 8, encoder.spec.stem.channels, 32, 32)
-    seeds = torch.randint(256, shape, generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    seeds = _probe_seeds(encoder.spec.stem)
     probe = Probe.of(encoder, _probe_inputs(seeds, encoder.spec.stem), exact)
     tensors = {f"stages.0.{name}": tensor for name, tensor in encoder.state_dict().items()}
     tensors |= {"probe.seeds": seeds, "probe.outputs": probe.outputs}
@@ -95,6 +111,16 @@ def write_model(
         ),
         GRAPH: Program(encoder, probe.batches(2)[0]).onnx,
     }
+    if isinstance(preprocessing, TextPreprocessing) and preprocessing.tokenizer:
+        contents[TOKENIZER] = preprocessing.tokenizer_file().encode()
+        settings = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_max_length": preprocessing.max_length,
+            "model_input_names": list(probe.inputs),
+            "pad_token": json.loads(contents[TOKENIZER])["padding"]["pad_token"],
+        }
+        write_json(folder / TOKENIZER_SETTINGS, settings)
+        preprocessing = replace(preprocessing, tokenizer="")
     for name, content in contents.items():
         (folder / name).write_bytes(content)
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
@@ -128,17 +154,20 @@ def read_model(folder: Path) -> Saved:
                 f"{folder} has format {content['format']}, and this lissom reads {FORMAT}; upgrade lissom"
             )
         manifest = parse(Manifest, content)
-        files = {name: (folder / name).read_bytes() for name in (WEIGHTS, GRAPH)}
+        names = {WEIGHTS, GRAPH} | ({TOKENIZER} & manifest.sha256.keys())
+        files = {name: (folder / name).read_bytes() for name in sorted(names)}
         for name, file in files.items():
             if hashlib.sha256(file).hexdigest() != manifest.sha256[name]:
                 raise ValueError(f"{name} was cut short or changed")
+        if isinstance(text := manifest.preprocessing, TextPreprocessing) and TOKENIZER in files:
+            manifest = replace(manifest, preprocessing=replace(text, tokenizer=files[TOKENIZER].decode()))
         (stage,) = manifest.stages
         tensors = {
             name.removeprefix("stages.0."): x for name, x in safetensors.torch.load(files[WEIGHTS]).items()
         }
         encoder = Encoder(stage.spec, tensors, stage.kept)
-        if not len(manifest.labels) == len(manifest.labels.indices) == stage.spec.outputs:
-            raise ValueError(f"{MANIFEST} does not name each of the model's {stage.spec.outputs} outputs")
+        if not len(manifest.labels) == len(manifest.labels.indices) == stage.spec.named_outputs:
+            raise ValueError(f"{MANIFEST} does not name each of the model's outputs")
         inputs = _probe_inputs(tensors["probe.seeds"], stage.spec.stem)
     except (OSError, ValueError, LookupError, TypeError, RuntimeError, AttributeError) as error:
         raise ModelError(

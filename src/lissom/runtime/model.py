@@ -1,26 +1,35 @@
 """A model that is ready to answer."""
 
+import math
 import os
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lissom.data import sources
-from lissom.data.images import Preprocessing, UnreadableError
+from lissom.data.batch import UnreadableError, batch_size
 from lissom.data.labels import Classes
-from lissom.data.pool import decode
+from lissom.data.pool import Preprocessing, decode
+from lissom.data.sources import Example, Source
+from lissom.data.text_files import Columns
 from lissom.errors import DataError, OptionError
-from lissom.families.original import Logits, Original
-from lissom.nn import Encoder
+from lissom.families.anatomy import Upstream, of_encoder
+from lissom.families.original import Original
 from lissom.runtime import backends, folder
 from lissom.runtime.backends import Runner, Runtime
 from lissom.runtime.selection import Race, race
 from lissom.runtime.workload import Workload, machine
+
+
+class Answer(NamedTuple):
+    output: np.ndarray
+    truncated: bool
 
 
 class Model:
@@ -31,7 +40,7 @@ class Model:
 
     @property
     def labels(self) -> list[str]:
-        """The name of each output."""
+        """The name of each output. An embedder has none."""
         return list(self.classes.names)
 
     @property
@@ -49,52 +58,99 @@ class Model:
 
     @property
     def is_int8(self) -> bool:
-        return isinstance(self.source.model, Encoder) and bool(self.source.model.spec.int8)
+        return bool(self.source.spec.int8)
 
     def __repr__(self) -> str:
-        return f"<lissom model {self.source.name!r}: {len(self.classes)} classes, on {self.runtime}>"
+        return f"<lissom model {self.source.name!r}: {self.source.spec.head.task}, on {self.runtime}>"
 
-    def __call__(self, pixel_values: Tensor) -> Tensor:
-        """The original model's input (B, C, height, width) -> logits (B, classes), on the input's device."""
-        pixels = torch.as_tensor(pixel_values)
-        shape = (self.preprocessing.channels, *self.preprocessing.size)
-        if pixels.shape[1:] != shape or not pixels.is_floating_point():
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """For one input."""
+        spec = self.source.spec
+        return (math.prod(spec.head.grid), spec.width) if spec.head.task == "tokens" else (spec.outputs,)
+
+    def __call__(self, *tensors: Any, **named: Any) -> Tensor:
+        """The original model's tensors -> logits or embeddings (B, ...), on the device that they came from.
+
+        They are `pixel_values` (B, C, height, width), or `input_ids` and `attention_mask` (B, L).
+        """
+        try:
+            batch = self.preprocessing.arguments(*tensors, **named)
+        except TypeError as error:
+            wanted = "input_ids and attention_mask" if self.source.spec.is_text else "pixel_values"
             raise DataError(
-                f"pixel_values is {pixels.dtype} of shape {tuple(pixels.shape)}; "
-                f"give floats of shape (batch, {', '.join(map(str, shape))}), or use predict() for photos"
-            )
-        if not len(pixels):
-            return torch.empty(0, len(self.classes), device=pixels.device)
-        return self.runner({"pixel_values": pixels}).to(pixels.device)
+                f"the model takes the tensors {wanted} ({error}); predict() takes raw inputs"
+            ) from error
+        device = next(iter(batch.values())).device
+        return (
+            self.runner(batch).to(device)
+            if batch_size(batch)
+            else torch.empty(0, *self.output_shape, device=device)
+        )
 
     def predict(self, inputs: object) -> np.ndarray:
-        """Paths, PIL images or any other DATA -> logits (N, classes), in the order given."""
-        if isinstance(inputs, list | tuple) and not inputs:
-            return np.empty((0, len(self.classes)), np.float32)
-        examples = sources.read(inputs, whole=True)
-        rows = []
-        for example, row in zip(examples, self.answer(examples), strict=True):
-            if isinstance(row, UnreadableError):
-                raise DataError(f"cannot read {example.name}: {row}; mend it or leave it out") from row
-            rows.append(row)
-        return np.stack(rows)
+        """Paths, PIL images, strings or any other DATA -> logits or embeddings (N, ...), in the order given.
 
-    def answer(self, examples: Iterable[sources.Example]) -> Iterator[np.ndarray | UnreadableError]:
-        """For each example in turn, its logits (classes,) or why it could not be read."""
-        decoded = decode(examples, self.preprocessing, self.workload.threads)
-        while chunk := list(islice(decoded, self.workload.batch_size)):
-            good = [item for item in chunk if isinstance(item, np.ndarray)]
-            rows = iter(self.runner(self.preprocessing.collate(good)).numpy(force=True) if good else ())
-            yield from (next(rows) if isinstance(item, np.ndarray) else item for item in chunk)
+        For a model of text, a string is a text; give a file as a `Path`.
+        """
+        if isinstance(inputs, list | tuple) and not inputs:
+            return np.empty((0, *self.output_shape), np.float32)
+        one_text = isinstance(inputs, str) and self.source.spec.is_text
+        examples = source_for(self.source, None, None, whole=True).read([inputs] if one_text else inputs)
+        outputs, truncated = np.empty((len(examples), *self.output_shape), np.float32), 0
+        for row, answer in enumerate(self.answer(examples)):
+            if isinstance(answer, UnreadableError):
+                raise DataError(
+                    f"cannot read {examples[row].name}: {answer}; mend it or leave it out"
+                ) from answer
+            outputs[row] = answer.output
+            truncated += answer.truncated
+        if truncated:
+            warnings.warn(
+                f"{truncated} input(s) were truncated: the model reads {self.preprocessing}", stacklevel=2
+            )
+        return outputs
+
+    def answer(self, examples: Iterable[Example]) -> Iterator[Answer | UnreadableError]:
+        """For each example in turn, the model's answer or why it could not be read."""
+        preprocessing, size = self.preprocessing, self.workload.batch_size
+        decoded = decode(examples, preprocessing, self.workload.threads)
+        while window := list(islice(decoded, size * preprocessing.chunk)):
+            good = {place: item for place, item in enumerate(window) if isinstance(item, np.ndarray)}
+            # Texts of like length go together, so that attention has little padding to look at.
+            places, outputs = sorted(good, key=lambda place: len(good[place])), dict[int, np.ndarray]()
+            for start in range(0, len(places), size):
+                batch = preprocessing.collate([good[place] for place in places[start : start + size]])
+                outputs.update(
+                    zip(places[start : start + size], self.runner(batch).numpy(force=True), strict=True)
+                )
+            for place, item in enumerate(window):
+                yield (
+                    Answer(outputs[place], preprocessing.truncates(item))
+                    if isinstance(item, np.ndarray)
+                    else item
+                )
+
+
+def source_for(
+    original: Original, text_column: str | None, label_column: str | None, **options: bool
+) -> Source:
+    if not original.spec.is_text and (text_column or label_column):
+        raise OptionError(
+            "--text-column and --label-column are for models of text, and this one takes photos"
+        )
+    return Source(Columns(text_column, label_column) if original.spec.is_text else None, **options)
 
 
 def in_pytorch(original: Original, workload: Workload) -> Model:
     """An upstream model as it came."""
-    return Model(original, backends.pytorch(Logits(original.model), workload), backends.PYTORCH, workload)
+    return Model(original, backends.pytorch(Upstream(original.anatomy), workload), backends.PYTORCH, workload)
 
 
 def as_original(saved: folder.Saved, path: Path) -> Original:
-    return Original(saved.encoder, os.fspath(path), None, saved.manifest.preprocessing, saved.manifest.labels)
+    return Original(
+        of_encoder(saved.encoder), os.fspath(path), None, saved.manifest.preprocessing, saved.manifest.labels
+    )
 
 
 def open_folder(

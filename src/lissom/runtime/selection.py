@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lissom.data.images import Batch
+from lissom.data.batch import Batch
 from lissom.errors import ModelError, first_line
 from lissom.nn import Encoder
 from lissom.runtime.backends import Program, Runner, Runtime, run_all
-from lissom.runtime.timing import time_in_turns
+from lissom.runtime.timing import on_device, time_in_turns
 from lissom.runtime.workload import Workload
 
 EXACT_TOLERANCE = 1e-3
@@ -19,7 +19,8 @@ HALF_TOLERANCE = 0.05
 
 
 def relative_error(outputs: Tensor, expected: Tensor) -> float:
-    """For rows (N, outputs). A median, since rounding can tip a near-tie between two tokens."""
+    """For rows (N, ...). A median, since rounding can tip a near-tie between two tokens."""
+    outputs, expected = outputs.flatten(1), expected.flatten(1)
     errors = (outputs - expected).norm(dim=1)
     scale = expected.norm(dim=1).square().mean().sqrt().clamp_min(1e-12)
     return float(errors.median() / scale) if errors.isfinite().all() else float("inf")
@@ -95,10 +96,6 @@ def race(program: Program, runtimes: Iterable[Runtime], workload: Workload, prob
             result.ms |= _medians(close, batches, turns=4)
         result.runners = dict(sorted(result.runners.items(), key=lambda item: result.ms[item[0]]))
     return result
-
-
-def on_device(batches: Iterable[Batch], workload: Workload) -> list[Batch]:
-    return [{name: x.to(workload.device) for name, x in batch.items()} for batch in batches]
 
 
 def _medians(runners: dict[Runtime, Runner], batches: Sequence[Batch], turns: int) -> dict[Runtime, float]:

@@ -1,15 +1,17 @@
 """Timing several models in turns, so that a machine's drift falls on all alike."""
 
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
 import torch
 
-from lissom.data.images import Batch
+from lissom.data.batch import Batch, batch_size
+from lissom.data.pool import Pool
 from lissom.results import Timing
 from lissom.runtime.backends import Runner
+from lissom.runtime.workload import Workload
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -39,10 +41,18 @@ def time_in_turns(
             seconds = [_call(runner, batch)]
             while sum(seconds) < _TURN_SECONDS and len(seconds) < _MAX_CALLS_A_TURN:
                 seconds.append(_call(runner, batch))
-            times[key].append(
-                1000 * float(np.median(seconds[1:] or seconds)) / len(next(iter(batch.values())))
-            )
+            times[key].append(1000 * float(np.median(seconds[1:] or seconds)) / batch_size(batch))
     return {key: np.array(values) for key, values in times.items()}
+
+
+def on_device(batches: Iterable[Batch], workload: Workload) -> list[Batch]:
+    return [{name: x.to(workload.device) for name, x in batch.items()} for batch in batches]
+
+
+def timing_batches(pool: Pool, workload: Workload, turns: int) -> list[Batch]:
+    """Full batches, a different one for each turn as far as the inputs and a little memory go."""
+    count = int(np.clip(min(len(pool), 512) // workload.batch_size, 1, turns))
+    return on_device(map(pool.batch, np.resize(np.arange(len(pool)), (count, workload.batch_size))), workload)
 
 
 def summarise(runtime: str, times: np.ndarray) -> Timing:

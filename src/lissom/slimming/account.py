@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from lissom.data.images import Batch
+from lissom.data.batch import Batch, batch_size
 from lissom.data.labels import UNLABELLED
 from lissom.nn import Encoder, EncoderSpec
 from lissom.nn.block import Selector
@@ -23,14 +23,18 @@ from lissom.slimming.tokens import skip_unused, without_unused
 from lissom.slimming.verdict import Verdict
 from lissom.slimming.workshop import Workshop
 
+_NAME_LENGTH = 500
+
 
 def _one_lever_more(workshop: Workshop, final: Encoder) -> Iterator[tuple[str, Encoder]]:
     original, spec = workshop.original.model, final.spec
     yield "Unneeded work", skip_unused(original)
     yield "Resolution", skip_unused(lower_resolution(original, spec.stem.grid))
-    all_tokens = without_unused(
-        [replace(layer, tokens=None, merge=False) for layer in spec.layers], spec.readout
-    )
+    plain = [
+        replace(now, tokens=None, merge=False, pooled=before.pooled)
+        for now, before in zip(spec.layers, original.spec.layers, strict=True)
+    ]
+    all_tokens = without_unused(replace(spec, layers=tuple(plain)))
     yield "Heads and neurons", workshop.cut(original, Shape(spec.stem.grid, all_tokens))
     yield "Tokens", workshop.cut(original, Shape.of(spec))
 
@@ -40,17 +44,16 @@ def gains(workshop: Workshop, chosen: Candidate, runtime: str, clock: Clock) -> 
     job = workshop.job
 
     def measured(lever: str, model: Encoder) -> Gain:
-        runner = workshop.start(model, job.teacher_runtime)
-        answers = run_all(runner, job.search.pool.batches(job.workload.batch_size)).argmax(1).numpy()
-        return Gain(
-            lever, workshop.milliseconds(runner)[0], 100 * float((answers == job.search.answers).mean())
-        )
+        runner = workshop.start(model, job.baseline.runtime)
+        outputs = run_all(runner, job.search.pool.batches(job.workload.batch_size))
+        agreement = job.judge.assess(outputs, job.search.outputs, None).agreement
+        return Gain(lever, workshop.milliseconds(runner)[0], agreement.value)
 
     rows = [
-        Gain("Original, PyTorch fp32", job.upstream_ms, None),
-        Gain(job.teacher_runtime.title(), job.teacher_ms, None),
+        Gain("Original, PyTorch fp32", job.baseline.upstream_ms, None),
+        Gain(job.baseline.runtime.title(), job.baseline.teacher_ms, None),
     ]
-    step_seconds = job.setup_seconds + len(job.search.pool) * job.teacher_ms / 1000
+    step_seconds = job.baseline.seconds + len(job.search.pool) * job.baseline.teacher_ms / 1000
     last = job.encoder.spec
     for lever, model in _one_lever_more(workshop, chosen.model):
         if clock.left < 3 * step_seconds:
@@ -98,21 +101,14 @@ def layers(spec: EncoderSpec, original: EncoderSpec) -> list[LayerUse]:
     ]
 
 
-def changed_rows(job: Job, verdict: Verdict) -> list[int]:
-    return np.flatnonzero(verdict.answers != job.check.answers).tolist()
-
-
-def changes(job: Job, verdict: Verdict) -> list[Change]:
-    names, pool, before = job.classes.names, job.check.pool, job.check.answers
-    return [
-        Change(
-            pool.names[row],
-            None if pool.labels[row] == UNLABELLED else names[pool.labels[row]],
-            names[before[row]],
-            names[verdict.answers[row]],
-        )
-        for row in changed_rows(job, verdict)
-    ]
+def changes(job: Job, verdict: Verdict) -> dict[int, Change]:
+    """By row of the final check."""
+    pool = job.check.pool
+    labels = [None if label == UNLABELLED else job.classes.names[label] for label in pool.labels]
+    return {
+        row: Change(pool.names[row][:_NAME_LENGTH], labels[row], before, now)
+        for row, before, now in job.judge.differences(verdict.outputs, job.check.outputs)
+    }
 
 
 @torch.no_grad()
@@ -129,13 +125,14 @@ def surviving_patches(model: Encoder, batch: Batch) -> dict[int, np.ndarray]:
     finally:
         for hook in hooks:
             hook.remove()
-    count = len(next(iter(batch.values())))
-    origins, masks = torch.arange(stem.prefix + stem.patches).expand(count, -1), {}
     reducing = [index for index, layer in enumerate(model.spec.layers) if layer.tokens]
+    if not selections or any(layer.pooled for layer in model.spec.layers):
+        return {}
+    origins, masks = torch.arange(stem.prefix + stem.patches).expand(batch_size(batch), -1), {}
     for index, selection in zip(reducing, selections, strict=True):
         origins = origins.gather(1, selection.kept.cpu())
-        alive = torch.zeros(count, stem.patches, dtype=torch.bool).scatter(
-            1, origins[:, stem.prefix :] - stem.prefix, True
+        alive = torch.zeros(len(origins), stem.prefix + stem.patches, dtype=torch.bool).scatter(
+            1, origins, True
         )
-        masks[index] = alive.view(count, *stem.grid).numpy()
+        masks[index] = alive[:, stem.prefix :].unflatten(1, stem.grid).numpy()
     return masks

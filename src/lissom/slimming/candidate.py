@@ -27,18 +27,18 @@ def evaluate(workshop: Workshop, goal: Goal, model: Encoder, plan: Plan, runner:
     """Scores and times `model`, as `runner` runs it."""
     job, split = workshop.job, workshop.job.search
     outputs = run_all(runner, split.pool.batches(job.workload.batch_size))
-    quality = goal.assess(outputs.argmax(1).numpy(), split)
-    strain = goal.strain(*workshop.signals.forecast(outputs, split.outputs, goal.labels(split)))
+    quality = goal.assess(outputs, split)
+    strain = goal.strain(outputs, split)
     keeps_classes = not goal.lost_classes(quality)
     (ms,) = workshop.milliseconds(runner)
     return Candidate(
         model=model,
         plan=plan,
         ms=ms,
-        speedup=job.upstream_ms / ms,
+        speedup=job.baseline.upstream_ms / ms,
         size=model.parameter_count / job.encoder.parameter_count,
         quality=quality,
-        divergence=max(float(workshop.signals.divergence(outputs, split.outputs)), 1e-9),
+        divergence=max(float(job.judge.divergence(outputs, split.outputs)), 1e-9),
         # A lost class sends the search back to milder cuts, whatever the average says.
         strain=strain if keeps_classes else max(strain, 1.3),
         keeps_classes=keeps_classes,

@@ -1,33 +1,56 @@
 """How long a shape will take on this machine, from a few shapes that were really timed."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from scipy.optimize import nnls
 
-from lissom.nn import Encoder, EncoderSpec
+from lissom.nn import Encoder, EncoderSpec, PatchSpec
 from lissom.runtime.backends import Runtime
 from lissom.slimming import precision, width
 from lissom.slimming.resolution import coarser_grids, lower_resolution
-from lissom.slimming.tokens import Schedule, reduce_tokens, skip_unused
+from lissom.slimming.tokens import Schedule, methods, reduce_tokens, skip_unused
 from lissom.slimming.workshop import Workshop
 
 
-def _work(spec: EncoderSpec) -> tuple[np.ndarray, np.ndarray]:
-    """Of each kind of work: what no cut in width saves (5,), and what one unit adds (sublayers, 5).
+def _merging_weights(spec: EncoderSpec) -> list[int]:
+    """Of the grid merge before each layer."""
+    return [
+        layer.pooled * 4 * before.width * layer.width
+        for before, layer in pairwise((spec.layers[0], *spec.layers))
+    ]
 
-    The kinds are a call, linear multiply-adds, attention multiply-adds, tokens ranked and tokens merged.
-    """
-    fixed = np.array([1, spec.stem.patches * spec.stem.patch_values * spec.width, 0, 0, 0], float)
-    per_unit = []
-    for layer, (entering, leaving) in zip(spec.layers, spec.flow, strict=True):
-        fixed[3:] += [entering * bool(layer.tokens), entering * layer.merge]
-        head = [
-            (3 * entering + leaving) * spec.width * spec.head_width,
-            2 * entering * leaving * spec.head_width,
+
+def _unit_weights(spec: EncoderSpec) -> np.ndarray:
+    """(layers, 2, 2): the weights of a head, and of a neuron, in the projections up and down."""
+    return np.array(
+        [
+            [np.array([3, 1]) * layer.width * layer.head_width, np.array([1 + spec.gated, 1]) * layer.width]
+            for layer in spec.layers
         ]
-        per_unit += [[0, *head, 0, 0], [0, 2 * leaving * spec.width, 0, 0, 0]]
-    return fixed, np.array(per_unit, float)
+    )
+
+
+def _work(spec: EncoderSpec) -> tuple[np.ndarray, np.ndarray]:
+    """Of each kind of work: what no cut in width saves (kinds,), and what one unit adds (sublayers, kinds).
+
+    The kinds are a call, linear multiply-adds, attention multiply-adds, tokens ranked, tokens merged, and
+    sublayers run, which `Tariff` counts.
+    """
+    stem, (entering, leaving) = spec.stem, np.array(spec.flow, float).T
+    embedding = stem.patches * stem.patch_values * spec.layers[0].width if isinstance(stem, PatchSpec) else 0
+    ranked, merged = (
+        [bool(getattr(layer, kind)) for layer in spec.layers] @ entering for kind in ("tokens", "merge")
+    )
+    fixed = np.array([1, embedding + _merging_weights(spec) @ entering, 0, ranked, merged, 0])
+    per_unit, weights = np.zeros((len(spec.layers), 2, len(fixed))), _unit_weights(spec)
+    per_unit[:, 0, 1] = weights[:, 0, 0] * entering + weights[:, 0, 1] * leaving
+    per_unit[:, 1, 1] = weights[:, 1].sum(1) * leaving
+    per_unit[:, 0, 2] = (
+        2 * leaving * (stem.window**2 or entering) * [layer.head_width for layer in spec.layers]
+    )
+    return fixed, per_unit.reshape(-1, len(fixed))
 
 
 def units_of(spec: EncoderSpec) -> np.ndarray:
@@ -36,33 +59,46 @@ def units_of(spec: EncoderSpec) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Tariff:
-    """A cost that is linear in the units of each sublayer."""
+    """A cost that is linear in the units of each sublayer, and in the sublayers that have any."""
 
     fixed: float
     per_unit: np.ndarray  # (sublayers,)
+    per_sublayer: float = 0.0
 
     def __call__(self, units: np.ndarray) -> np.ndarray:
         """(..., sublayers) -> (...)."""
-        return self.fixed + units @ self.per_unit
+        return self.fixed + units @ self.per_unit + self.per_sublayer * (units > 0).sum(-1)
 
 
-def parameters(spec: EncoderSpec) -> Tariff:
-    """An upper bound on the parameter count: a sublayer that is removed whole also loses its norm."""
-    stem = spec.stem
-    vectors = stem.patch_values + 1 + stem.patches + stem.prefix + 2 * stem.norm + 2 + 6 * len(spec.layers)
-    per_unit = [spec.head_width * (4 * spec.width + 3), 2 * spec.width + 1] * len(spec.layers)
-    return Tariff(vectors * spec.width + (spec.features + 1) * spec.outputs, np.array(per_unit, float))
+class SizeModel:
+    """An upper bound on the parameters of a cut of `original`: an image sublayer that goes loses its norm too."""
+
+    def __init__(self, original: Encoder) -> None:
+        spec = original.spec
+        biases = [[3 * layer.head_width, 1 + spec.gated] for layer in spec.layers]
+        self._per_unit = (_unit_weights(spec).sum(2) + biases).flatten().astype(float)
+        self._rest = original.parameter_count - units_of(spec) @ self._per_unit - self._reshaped(spec)
+
+    @staticmethod
+    def _reshaped(spec: EncoderSpec) -> int:
+        stem = spec.stem
+        vectors = stem.patch_values + stem.patches * (not stem.window) if isinstance(stem, PatchSpec) else 0
+        return vectors * spec.layers[0].width + sum(_merging_weights(spec))
+
+    def __call__(self, spec: EncoderSpec) -> Tariff:
+        return Tariff(self._rest + self._reshaped(spec), self._per_unit)
 
 
 @dataclass(frozen=True)
 class TimeModel:
     """Steers the search. No figure that is reported comes from it."""
 
-    rates: np.ndarray  # (5,) milliseconds for each kind of work
+    rates: np.ndarray  # (kinds,) milliseconds for each kind of work
 
     @classmethod
     def fit(cls, specs: list[EncoderSpec], ms: list[float]) -> "TimeModel":
         totals = np.array([fixed + units_of(spec) @ each for spec in specs for fixed, each in [_work(spec)]])
+        totals[:, -1] = [np.count_nonzero(units_of(spec)) for spec in specs]
         scale = totals.max(0) + 1e-9
         rates, _ = nnls(totals / scale / np.array(ms)[:, None], np.ones(len(ms)))
         # Less arithmetic is never slower, even where noise hides the gain.
@@ -71,7 +107,7 @@ class TimeModel:
 
     def __call__(self, spec: EncoderSpec) -> Tariff:
         fixed, per_unit = _work(spec)
-        return Tariff(float(fixed @ self.rates), per_unit @ self.rates)
+        return Tariff(float(fixed @ self.rates), per_unit @ self.rates, float(self.rates[-1]))
 
 
 def measure(workshop: Workshop, runtime: Runtime, int8: bool, uncut_ms: float) -> TimeModel:
@@ -79,20 +115,21 @@ def measure(workshop: Workshop, runtime: Runtime, int8: bool, uncut_ms: float) -
     model = workshop.original.model
     grids = coarser_grids(model.spec.stem)
     small = lower_resolution(model, grids[len(grids) // 2])
-    counts = Schedule(2.0).counts(small.spec.stem.patches, len(model.spec.layers))
-    halved = {
-        name: range(-(-units // 2))
-        for name, units in width.widths(model.spec.layers).items()
-        if "mlp" in name and units
-    }
-    samples: list[Encoder] = [
-        lower_resolution(model, grids[-1]),
-        width.cut(small, halved),
-        reduce_tokens(small, counts, merge=True),
-        reduce_tokens(small, counts, merge=False),
+    units = {name: count for name, count in width.widths(model.spec.layers).items() if count}
+
+    def narrowed(kind: str) -> Encoder:
+        return width.cut(
+            small, {name: range(-(-count // 3)) for name, count in units.items() if kind in name}
+        )
+
+    samples = [
+        lower_resolution(model, grids[-1]) if len(grids) > 1 else narrowed("attention"),
+        narrowed("mlp"),
+        width.cut(small, {name: [] for name in list(units)[1:-2] if int(name.split(".")[1]) % 3}),
+        *(reduce_tokens(small, Schedule(2.0, method)) for method in methods(small.spec) if method != "grid"),
     ]
     specs, runners = [skip_unused(model).spec], []
     for sample in map(skip_unused, samples):
         specs.append(sample.spec)
         runners.append(workshop.start(precision.quantise_for_timing(sample) if int8 else sample, runtime))
-    return TimeModel.fit(specs, [uncut_ms, *workshop.milliseconds(*runners, turns=6)])
+    return TimeModel.fit(specs, [uncut_ms, *workshop.milliseconds(*runners)])

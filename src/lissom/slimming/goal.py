@@ -5,16 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
-from lissom import quality
 from lissom.data.labels import UNLABELLED
 from lissom.errors import DataError, OptionError, some
-from lissom.results import Measure, Quality
+from lissom.quality import guards
+from lissom.quality.judge import Judge
+from lissom.results import Quality
 from lissom.slimming.job import MIN_INPUTS, Job, Split
 
 Numbers = np.ndarray | float
 
-# The search aims this many standard errors of the final check inside the budget.
+# The search aims this many standard errors of the final check inside the budget. Where quality is not
+# a count of answers the error is small, and a margin that makes the check all but certain costs little.
 _CAUTION = 0.5
 # Timings drift, so the search aims this far past a speed-up.
 _SPEED_MARGIN = 1.06
@@ -29,6 +32,7 @@ class Request:
     speedup: float | None = None
     size: float | None = None
     protect: Sequence[str | int] = ()
+    keep_index: bool = False
 
     def __post_init__(self) -> None:
         for option, value, low, high in (
@@ -51,31 +55,34 @@ class Request:
 class Goal:
     """The fastest model that loses at most `allowed` points; or the best with this `speedup` and `size`."""
 
-    measure: Measure
+    judge: Judge
+    by_labels: bool
     allowed: float | None
     speedup: float | None
     size: float | None
     protected: tuple[str, ...]
-    class_names: tuple[str, ...]
     checked_on: int
 
     @classmethod
     def of(cls, request: Request, job: Job) -> "Goal":
         check = job.check.pool
         labelled = int((check.labels != UNLABELLED).sum())
-        by_labels = labelled >= min(MIN_INPUTS / 4, len(check)) and request.min_agreement is None
+        enough = labelled >= max(2, min(MIN_INPUTS / 4, len(check)))
+        by_labels = enough and request.min_agreement is None and not request.keep_index
         if request.max_drop is not None and not by_labels:
-            raise OptionError("--max-drop needs labels, and the data has too few; use --min-agreement")
+            raise OptionError(
+                "--max-drop needs labels and a classifier or embedder to match; use --min-agreement"
+            )
         allowed: float | None = 1 if request.max_drop is None else request.max_drop
         if not by_labels:
             allowed = 100 - (95 if request.min_agreement is None else request.min_agreement)
         goal = cls(
-            measure="accuracy" if by_labels else "agreement",
+            judge=job.judge,
+            by_labels=by_labels,
             allowed=None if request.speedup or request.size else allowed,
             speedup=request.speedup,
             size=request.size,
             protected=tuple(job.classes.names[job.classes.find(name)] for name in request.protect),
-            class_names=job.classes.names,
             checked_on=labelled if by_labels else len(check),
         )
         if rare := set(goal.protected) & set(goal.unchecked(job)):
@@ -91,34 +98,37 @@ class Goal:
                 self.size and f"{self.size:.0%} of the size",
             ]
             return " and ".join(wish for wish in wishes if wish)
-        if self.measure == "accuracy":
-            return f"at most {self.allowed:g} point{'' if self.allowed == 1 else 's'} of accuracy lost"
-        return f"at least {100 - self.allowed:g}% of answers equal to the original's"
+        if self.by_labels:
+            points = "1 point" if self.allowed == 1 else f"{self.allowed:g} points"
+            return f"at most {points} of {self.judge.labelled_measure} lost"
+        return f"{self.judge.measure} of at least {100 - self.allowed:g}"
 
-    def labels(self, split: Split) -> np.ndarray | None:
-        return split.pool.labels if self.measure == "accuracy" else None
-
-    def assess(self, answers: np.ndarray, split: Split) -> Quality:
-        labels = self.labels(split)
-        usable = labels is not None and (labels != UNLABELLED).any()
-        return quality.assess(answers, split.answers, labels if usable else None, self.class_names)
+    def assess(self, outputs: Tensor, split: Split) -> Quality:
+        usable = self.by_labels and (split.pool.labels != UNLABELLED).sum() > 1
+        return self.judge.assess(outputs, split.outputs, split.pool.labels if usable else None)
 
     def unchecked(self, job: Job) -> list[str]:
         """The classes in the data whose collapse the final check is too small to show."""
-        rows = self.assess(job.check.answers, job.check).classes
-        checked = {row.name for row in rows if row.original >= quality.MIN_CLASS_INPUTS}
-        parts = [part for part in (job.train, job.search, job.check) if len(part.pool)]
-        seen = {row.name for part in parts for row in self.assess(part.answers, part).classes}
-        return [
-            name
-            for name in dict.fromkeys(self.class_names)
-            if name in seen | {*self.protected} and name not in checked
-        ]
+        *others, final = (
+            self.assess(part.outputs, part).classes
+            for part in (job.train, job.search, job.check)
+            if len(part.pool)
+        )
+        checked = {row.name for row in final if row.original >= guards.MIN_CLASS_INPUTS}
+        seen = {row.name for rows in (*others, final) for row in rows} | {*self.protected}
+        return [name for name in dict.fromkeys(job.classes.names) if name in seen - checked]
 
-    def strain(self, loss: float, changed: float) -> float:
-        """The share of the budget that a forecast uses, with a margin that grows as the data shrinks."""
-        margin = _CAUTION * math.sqrt(100 * changed / self.checked_on)
-        return 0.0 if self.allowed is None else (loss + margin) / max(self.allowed, 1e-9)
+    def strain(self, outputs: Tensor, split: Split) -> float:
+        """The share of the budget that a model is expected to use, with a margin that grows as the data shrinks."""
+        if self.allowed is None:
+            return 0.0
+        loss, variance = self.judge.forecast(
+            outputs, split.outputs, split.pool.labels if self.by_labels else None
+        )
+        counted = self.by_labels or self.judge.measure in ("agreement", "equal label sets")
+        return (loss + (_CAUTION if counted else 4 * _CAUTION) * math.sqrt(variance / self.checked_on)) / max(
+            self.allowed, 1e-9
+        )
 
     def pressure(self, speedup: Numbers, size: Numbers, strain: Numbers) -> Numbers:
         """At most 1 for a model that is expected to meet the goal."""
@@ -137,10 +147,10 @@ class Goal:
 
     def lost_classes(self, result: Quality) -> list[str]:
         allowed = max(result.loss.value, 0) if self.allowed is None else self.allowed
-        return quality.collapsed(result, allowed, self.protected)
+        return guards.collapsed(result, allowed, self.protected)
 
     def quality_objection(self, result: Quality) -> str | None:
-        loss = quality.counted_loss(result)
+        loss = guards.counted_loss(result)
         if self.allowed is not None and loss > self.allowed + 1e-9:
             return f"lost {loss:.1f} points"
         if classes := self.lost_classes(result):

@@ -1,25 +1,28 @@
 """From a model and its data to all that a search starts with."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lissom import quality
 from lissom.data import splits
-from lissom.data.labels import UNLABELLED, Classes, present
+from lissom.data.labels import UNLABELLED, Classes, match_labels, present
 from lissom.data.pool import Pool, Reader
 from lissom.data.sources import Example
-from lissom.errors import DataError
-from lissom.families.convert import anatomy_of, check_parity, convert
-from lissom.families.original import Logits, Original
+from lissom.errors import DataError, OptionError
+from lissom.families.anatomy import Upstream, of_encoder
+from lissom.families.convert import check_parity, convert
+from lissom.families.original import Original
 from lissom.nn.encoder import Encoder, Headless
+from lissom.quality import guards
+from lissom.quality.judge import Judge
+from lissom.quality.judges import judge_of
 from lissom.results import DataUse
 from lissom.runtime import backends
 from lissom.runtime.backends import Program, Runner, Runtime, run_all
-from lissom.runtime.selection import Probe, on_device, race
-from lissom.runtime.timing import time_in_turns
+from lissom.runtime.selection import HALF_TOLERANCE, Probe, race
+from lissom.runtime.timing import time_in_turns, timing_batches
 from lissom.runtime.workload import Workload
 from lissom.slimming.clock import Clock
 from lissom.slimming.plan import Plan, Round
@@ -28,8 +31,9 @@ from lissom.slimming.width import keep_classes
 # With fewer distinct inputs than this, no cut could be checked, so none is made.
 MIN_INPUTS = 40
 MAX_BYTES_HELD = 1_200_000_000
-MAX_INPUTS_HELD = 8000
-_FIRST_READ = 16
+MAX_INPUTS_HELD = 40_000
+# The search and the final check each take a quarter of the inputs, or about this many.
+_HELD_OUT = 2000
 # The share of the run that reading and scoring the inputs may take.
 _DATA_SHARE = 0.25
 
@@ -37,43 +41,48 @@ _DATA_SHARE = 0.25
 @dataclass(frozen=True)
 class Split:
     pool: Pool
-    outputs: Tensor  # (N, classes) the original's
-
-    @property
-    def answers(self) -> np.ndarray:
-        return self.outputs.argmax(1).numpy()
-
-    @property
-    def strata(self) -> np.ndarray:
-        """Each input's label or, if it has none, the original's answer, kept apart from the labels."""
-        return np.where(self.pool.labels == UNLABELLED, -1 - self.answers, self.pool.labels)
+    outputs: Tensor  # (N, ...) the original's
+    strata: np.ndarray  # (N,) each input's label or, if it has none, a group apart from the labels
 
     def subset(self, rows: np.ndarray) -> "Split":
-        return Split(self.pool.subset(rows), self.outputs[rows])
+        return Split(self.pool.subset(rows), self.outputs[rows], self.strata[rows])
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The original in PyTorch, and its features on the fastest runtime: the teacher."""
+
+    upstream: Runner
+    upstream_ms: float
+    teacher: Runner
+    teacher_ms: float
+    runtime: Runtime
+    seconds: float  # to export the original and race the runtimes; later steps take time in proportion
+    inputs: int  # how many the time and the memory allow
 
 
 @dataclass(frozen=True)
 class Job:
     original: Original
-    classes: Classes
-    encoder: Encoder  # computes what the original does, for `classes`
+    classes: Classes  # the model's that are kept or, for an embedder, the data's
+    encoder: Encoder  # computes what the original does
+    baseline: Baseline
+    judge: Judge
     workload: Workload
     seed: int
-    upstream: Runner  # the original in PyTorch
-    upstream_ms: float
-    teacher: Runner  # the original's features, on the fastest runtime
-    teacher_runtime: Runtime
-    teacher_ms: float
     train: Split
     search: Split
     check: Split
     drawn: int
     use: DataUse
     fingerprint: str
-    setup_seconds: float  # to export the original and race the runtimes; later steps take time in proportion
+
+    @property
+    def output_classes(self) -> Classes:
+        return self.classes if self.encoder.spec.named_outputs else Classes.named(())
 
     def plan(self, rounds: tuple[Round, ...] = (), int8: bool = False) -> Plan:
-        return Plan(rounds, int8, self.seed, self.drawn, self.teacher_runtime)
+        return Plan(rounds, int8, self.seed, self.drawn, self.baseline.runtime)
 
 
 def prepare(
@@ -82,6 +91,7 @@ def prepare(
     set_aside: list[Example] | None,
     *,
     only_classes: bool,
+    keep_index: bool,
     limit: int | None,
     seed: int,
     workload: Workload,
@@ -89,110 +99,135 @@ def prepare(
     plan: Plan | None,
 ) -> Job:
     """Converts the model and checks the conversion, then reads, scores and splits the data."""
-    if isinstance(original.model, Encoder):
-        original = replace(original, model=original.model.dequantised())
-    everything, classes = examples + (set_aside or []), original.classes
-    labels = classes.match([example.label for example in everything])
-    encoder, places = convert(anatomy_of(original.model)), None
-    if only_classes:
-        places = present(labels)
+    task, everything = original.spec.head.task, examples + (set_aside or [])
+    if keep_index and task != "embedding":
+        raise OptionError("--keep-index is for embedders, and this model is not one; drop the option")
+    classes, labels = match_labels(task, original.classes, [example.label for example in everything])
+    encoder, places = convert(original.anatomy), present(task, labels) if only_classes else None
+    # One of lissom's own models may be in int8, which PyTorch only simulates.
+    upstream = Upstream(
+        of_encoder(encoder) if isinstance(original.anatomy.model, Encoder) else original.anatomy, places
+    )
+    if places:
         encoder, classes = keep_classes(encoder, places), classes.only(places)
         labels = np.where(labels == UNLABELLED, UNLABELLED, np.searchsorted(places, labels))
-    encoder = encoder.to(workload.device)
-    upstream = backends.pytorch(Logits(original.model, places), workload)
+    encoder = encoder.changed().to(workload.device)
 
     clock.announce("Checking the conversion, and timing the runtimes")
     order = splits.draw(labels[: len(examples)], limit, seed)
-    started = clock.elapsed
-    first = _first_inputs(Reader(original.preprocessing, workload.threads), [examples[row] for row in order])
+    baseline = _baseline(original, upstream, encoder, [examples[row] for row in order], workload, clock, plan)
+    most = plan.inputs if plan else baseline.inputs
+    order = order[:most]
+    clock.announce(f"Running the original on {len(order):,} inputs")
+    reader, check = Reader(original.preprocessing, workload.threads), None
+    if set_aside:
+        # Read first, so that an input in both places is kept here and never trained on.
+        rows = len(examples) + splits.draw(
+            labels[len(examples) :], min(limit or 4 * _HELD_OUT, max(baseline.inputs // 2, MIN_INPUTS)), seed
+        )
+        if not len(check := reader.read([everything[row] for row in rows], labels[rows])):
+            raise reader.nothing_readable()
+    pool = reader.read([examples[row] for row in order], labels[order])
+    if not len(pool):
+        raise DataError(
+            "every input is also in the data for the final check; give other inputs for one of them"
+        )
+
+    with torch.no_grad():
+        outputs = run_all(
+            lambda batch: encoder.head(baseline.teacher(batch).to(workload.device)),
+            pool.batches(workload.batch_size),
+        )
+    groups = judge_of(task, outputs, pool.labels, classes.names).groups(outputs)
+    scored = Split(pool, outputs, np.where(pool.labels == UNLABELLED, -1 - groups, pool.labels))
+    assigned = splits.assign(scored.strata, _pattern(len(pool), needs_check=check is None), seed)
+    train, search = (
+        scored.subset(np.flatnonzero(assigned == part)) for part in (splits.TRAIN, splits.SEARCH)
+    )
+    check = check or pool.subset(np.flatnonzero(assigned == splits.CHECK))
+    final = Split(check, run_all(baseline.upstream, check.batches(max(workload.batch_size, 8))), check.labels)
+    steering = scored.subset(np.flatnonzero(assigned != splits.CHECK)) if len(train.pool) else scored
+    judge = judge_of(task, steering.outputs, steering.pool.labels, classes.names, keep_index)
+    _refuse_near_chance(judge, [steering, final] if task == "classes" else [final], len(classes))
+    sizes = len(train.pool), len(search.pool), len(check), len(everything)
+    use = DataUse(*sizes, reader.duplicates, reader.truncated, reader.unreadable)
+    return Job(
+        original,
+        classes,
+        encoder,
+        baseline,
+        judge,
+        workload,
+        seed,
+        train,
+        search,
+        final,
+        len(order),
+        use,
+        reader.fingerprint,
+    )
+
+
+def _baseline(
+    original: Original,
+    model: Upstream,
+    encoder: Encoder,
+    examples: list[Example],
+    workload: Workload,
+    clock: Clock,
+    plan: Plan | None,
+) -> Baseline:
+    started, upstream = clock.elapsed, backends.pytorch(model, workload)
+    first = _first_inputs(Reader(original.preprocessing, workload.threads), examples)
     reading_ms = 1000 * (clock.elapsed - started) / len(first)
-    sample = first.batch(range(min(8, len(first))), workload.device)
+    sample = first.batch(np.arange(8) % len(first), workload.device)
     with torch.no_grad():
         features = encoder.features(**sample)
         check_parity(encoder.head(features), upstream(sample))
 
-    started, probe = clock.elapsed, Probe(sample, features.cpu(), tolerance=0.05)
-    runtimes = backends.available(workload.device)
+    started, runtimes = clock.elapsed, backends.available(workload.device)
     runtimes = [plan.teacher] if plan and plan.teacher in runtimes else runtimes
-    result = race(Program(Headless(encoder), first.batch([0, 0])), runtimes, workload, probe)
-    teacher = result.runners[result.winner]
-    times = time_in_turns(
-        {0: upstream, 1: teacher}, on_device(probe.batches(workload.batch_size), workload), turns=3
+    result = race(
+        Program(Headless(encoder), sample), runtimes, workload, Probe(sample, features.cpu(), HALF_TOLERANCE)
     )
+    teacher, turns = result.runners[result.winner], 12 if encoder.spec.is_text else 3
+    times = time_in_turns({0: upstream, 1: teacher}, timing_batches(first, workload, turns), turns)
     upstream_ms, teacher_ms = (float(np.median(ms)) for ms in times.values())
-    setup_seconds = clock.elapsed - started
 
     # A quarter of the inputs go through PyTorch, and another quarter through every candidate.
     affordable = 1000 * _DATA_SHARE * clock.seconds / (reading_ms + upstream_ms / 4 + 2.5 * teacher_ms)
-    most = int(
-        min(max(affordable, 2 * MIN_INPUTS), MAX_INPUTS_HELD, MAX_BYTES_HELD // first.inputs[0].nbytes)
-    )
-    order = order[: plan.inputs if plan else most]
-    clock.announce(f"Running the original on {len(order):,} inputs")
-    reader = Reader(original.preprocessing, workload.threads)
-    check = None
-    if set_aside:
-        # Read first, so that an input in both places is kept here and never trained on.
-        rows = len(examples) + splits.draw(labels[len(examples) :], min(limit or most, most), seed)
-        check = reader.read([everything[row] for row in rows], labels[rows])
-        if not len(check):
-            raise reader.nothing_readable()
-    pool = reader.read([examples[row] for row in order], labels[order])
-    with torch.no_grad():
-        features = torch.cat([features[:0].cpu(), *(teacher(batch).cpu() for batch in pool.batches(64))])
-        scored = Split(pool, encoder.head(features.to(workload.device)).cpu())
-    train, search, held_out = _split(scored, check is None, seed)
-    check = held_out.pool if check is None else check
-    final = Split(check, run_all(upstream, check.batches(max(workload.batch_size, 8))))
-    _refuse_near_chance([train, search, final], len(classes))
-    use = DataUse(
-        len(train.pool), len(search.pool), len(check), len(everything), reader.duplicates, reader.unreadable
-    )
-    return Job(
-        original=original,
-        classes=classes,
-        encoder=encoder,
-        workload=workload,
-        seed=seed,
-        upstream=upstream,
-        upstream_ms=upstream_ms,
-        teacher=teacher,
-        teacher_runtime=result.winner,
-        teacher_ms=teacher_ms,
-        train=train,
-        search=search,
-        check=final,
-        drawn=len(order),
-        use=use,
-        fingerprint=reader.fingerprint,
-        setup_seconds=setup_seconds,
+    fitting = MAX_BYTES_HELD // (first.inputs[0].nbytes + 3 * features[0].nbytes + 4 * encoder.spec.outputs)
+    inputs = int(min(max(affordable, 2 * MIN_INPUTS), MAX_INPUTS_HELD, fitting))
+    return Baseline(
+        upstream, upstream_ms, teacher, teacher_ms, result.winner, clock.elapsed - started, inputs
     )
 
 
 def _first_inputs(reader: Reader, examples: list[Example]) -> Pool:
-    for start in range(0, len(examples), _FIRST_READ):
-        if len(pool := reader.read(examples[start : start + _FIRST_READ], np.full(_FIRST_READ, UNLABELLED))):
+    size = 16 + 2 * reader.preprocessing.chunk
+    for start in range(0, len(examples), size):
+        if len(pool := reader.read(examples[start : start + size], np.full(size, UNLABELLED))):
             return pool
     raise reader.nothing_readable()
 
 
-def _split(scored: Split, needs_check: bool, seed: int) -> tuple[Split, Split, Split]:
-    pattern: tuple[int, ...] = (splits.TRAIN, splits.SEARCH, splits.TRAIN)
-    if needs_check:
-        pattern = (splits.CHECK, *pattern) if len(scored.pool) >= MIN_INPUTS else (splits.CHECK,)
-    assigned = splits.assign(scored.strata, pattern, seed)
-    train, search, check = (
-        np.flatnonzero(assigned == part) for part in (splits.TRAIN, splits.SEARCH, splits.CHECK)
-    )
-    return scored.subset(train), scored.subset(search), scored.subset(check)
+def _pattern(inputs: int, needs_check: bool) -> tuple[int, ...]:
+    if needs_check and inputs < MIN_INPUTS:
+        return (splits.CHECK,)
+    rest = (splits.TRAIN, splits.SEARCH, *[splits.TRAIN] * max(1, inputs // _HELD_OUT - 3))
+    return (splits.CHECK, *rest) if needs_check else rest
 
 
-def _refuse_near_chance(parts: list[Split], classes: int) -> None:
-    hits = np.concatenate(
-        [(part.answers == part.pool.labels)[part.pool.labels != UNLABELLED] for part in parts]
+def _refuse_near_chance(judge: Judge, parts: list[Split], classes: int) -> None:
+    outputs, labels = (
+        torch.cat([part.outputs for part in parts]),
+        np.concatenate([part.pool.labels for part in parts]),
     )
-    if len(hits) and quality.near_chance(100 * hits.mean(), classes):
-        raise DataError(
-            f"the original is right on only {hits.mean():.0%} of the labelled inputs, which is near chance, so the "
-            "labels or the preprocessing are wrong; check --labels, --mean and --std, or use --no-labels"
-        )
+    # Neighbours say nothing until there are more inputs than there are neighbours to each.
+    if (labels != UNLABELLED).sum() > (1 if judge.labelled_measure == "accuracy" else MIN_INPUTS):
+        score = judge.assess(outputs, outputs, labels).original
+        if guards.near_chance(score, classes):
+            raise DataError(
+                f"the original's {judge.labelled_measure} is {score:.0f}%, which is near chance, so the labels or "
+                "the preprocessing are wrong; check --labels and the preprocessing options, or use --no-labels"
+            )

@@ -20,7 +20,11 @@ from lissom.slimming.workshop import Workshop
 
 def _reserve(job: Job, clock: Clock) -> float:
     """Seconds for two final checks and the report."""
-    return 2.5 * job.setup_seconds + 2 * len(job.check.pool) * job.teacher_ms / 1000 + 0.08 * clock.seconds
+    return (
+        2.5 * job.baseline.seconds
+        + 2 * len(job.check.pool) * job.baseline.teacher_ms / 1000
+        + 0.08 * clock.seconds
+    )
 
 
 def _replay(job: Job, plan: Plan, clock: Clock) -> Entry:
@@ -36,7 +40,7 @@ def _replay(job: Job, plan: Plan, clock: Clock) -> Entry:
 
         def stop(done: int, number: int = number, taken: int = step.taken) -> bool:
             clock.announce(f"Replaying round {number} of {len(plan.rounds)} (step {done + 1} of {taken})")
-            if clock.left < 2 * job.setup_seconds:
+            if clock.left < 2 * job.baseline.seconds:
                 raise BudgetError("this --plan cannot be replayed in time; give more --minutes")
             return done >= taken
 
@@ -103,6 +107,8 @@ def slim(
     summary = Summary(
         model=job.original.name,
         revision=job.original.revision,
+        task=final.spec.head.task,
+        text=final.spec.is_text,
         goal=str(goal),
         description=describe(final.spec, job.encoder.spec),
         quality=verdict.quality,
@@ -115,7 +121,7 @@ def slim(
         layers=account.layers(final.spec, job.encoder.spec),
         gains=gains,
         attempts=account.attempts(job, goal, candidates, verdict),
-        changes=account.changes(job, verdict),
+        changes=list(account.changes(job, verdict).values()),
         options=options,
         seconds=clock.elapsed,
     )
@@ -135,6 +141,16 @@ def _cautions(job: Job, verdict: Verdict, unchecked: list[str]) -> list[str]:
         )
     if job.use.duplicates:
         notes.append(f"Left out {job.use.duplicates} exact duplicate(s).")
+    if job.use.truncated:
+        notes.append(
+            f"{job.use.truncated} input(s) were truncated: the model reads {job.original.preprocessing}."
+        )
+    if not job.encoder.spec.named_outputs:
+        notes.append(
+            "The budget was put on searching the original's vectors, so an index of them can stay."
+            if job.judge.measure == "recall"
+            else "This is a new model: embed stored items again, and do not mix its vectors with the original's."
+        )
     if len(job.classes) < len(job.original.classes):
         notes.append(
             f"The model knows only these {len(job.classes)} classes, and gives one of them for any input."

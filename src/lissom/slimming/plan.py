@@ -8,7 +8,7 @@ from lissom.errors import OptionError, first_line
 from lissom.nn import EncoderSpec, LayerSpec
 from lissom.runtime import folder
 from lissom.runtime.backends import Runtime
-from lissom.slimming.resolution import with_grid
+from lissom.slimming.resolution import stem_with_grid
 from lissom.slimming.width import widths
 
 
@@ -24,13 +24,20 @@ class Shape:
         return cls(spec.stem.grid, spec.layers)
 
     def applied_to(self, spec: EncoderSpec) -> EncoderSpec:
-        return replace(spec, stem=with_grid(spec.stem, self.grid), layers=self.layers)
+        return replace(spec, stem=stem_with_grid(spec.stem, self.grid), layers=self.layers)
 
     def fits_in(self, other: "Shape") -> bool:
         """Whether a model of the other shape can be cut to this one."""
         own, theirs = widths(self.layers), widths(other.layers)
         narrower = own.keys() == theirs.keys() and all(0 <= own[name] <= theirs[name] for name in own)
-        return narrower and all(0 < side <= most for side, most in zip(self.grid, other.grid, strict=True))
+        alike = [(a.width, a.head_width) for a in self.layers] == [
+            (b.width, b.head_width) for b in other.layers
+        ]
+        return (
+            alike
+            and narrower
+            and all(0 < side <= most for side, most in zip(self.grid, other.grid, strict=True))
+        )
 
 
 @dataclass(frozen=True)
@@ -73,10 +80,14 @@ def describe(spec: EncoderSpec, original: EncoderSpec) -> str:
     parts = []
     if spec.stem.grid != original.stem.grid:
         parts.append("{}x{} of {}x{} patches".format(*spec.stem.grid, *original.stem.grid))
+    for index, (layer, before) in enumerate(zip(spec.layers, original.layers, strict=True)):
+        if layer.pooled and not before.pooled:
+            parts.append(f"grid halved at layer {index}")
     if reducing := [layer for layer in spec.layers if layer.tokens]:
-        parts.append(f"{'merged' if reducing[-1].merge else 'dropped'} down to {reducing[-1].tokens} tokens")
+        unit = "% of the tokens" if spec.is_text else " tokens"
+        parts.append(f"{'merged' if reducing[-1].merge else 'dropped'} down to {reducing[-1].tokens}{unit}")
     for kind in ("heads", "neurons"):
-        now, before = (sum(getattr(layer, kind) for layer in side.layers) for side in (spec, original))
-        if now < before:
-            parts.append(f"{now / before:.0%} of the {kind}")
+        now, all_of_them = (sum(getattr(layer, kind) for layer in side.layers) for side in (spec, original))
+        if now < all_of_them:
+            parts.append(f"{100 * now // all_of_them}% of the {kind}")
     return ", ".join([*(parts or ["uncut"]), *(["int8"] if spec.int8 else [])])

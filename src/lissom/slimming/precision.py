@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lissom.analysis.importance import OutputProbe, sensitivities
 from lissom.analysis.watch import watching
-from lissom.data.images import Batch
+from lissom.data.batch import Batch, batch_size
 from lissom.nn import Encoder, Int8Linear
 
 _SMOOTHINGS = (0.0, 0.25, 0.5)
@@ -40,11 +40,9 @@ class Range:
 
 
 def _linear_layers(model: Encoder) -> dict[str, nn.Linear]:
-    return {
-        name: layer
-        for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear) and name != "head"
-    }
+    """Those after the last block do too little work to be worth any error."""
+    linears = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear))
+    return {name: layer for name, layer in linears if name.startswith(("stem.", "blocks."))}
 
 
 def _with_layers(model: Encoder, layers: Mapping[str, Int8Linear]) -> Encoder:
@@ -68,6 +66,8 @@ def quantise(
     is out of proportion to its work, given the `divergence` that the model already has.
     """
     layers, ranges = _linear_layers(model), dict[str, Range]()
+    if not layers:
+        return model
 
     def widen(name: str, x: Tensor, _: Tensor) -> None:
         ranges[name] = ranges[name] | Range.of(x) if name in ranges else Range.of(x)
@@ -78,15 +78,15 @@ def quantise(
 
     options = {name: [ranges[name].quantise(layer, s) for s in _SMOOTHINGS] for name, layer in layers.items()}
     harms: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(_SMOOTHINGS), device=model.device))
-    inputs: dict[str, int] = defaultdict(int)
-    for name, x, gradient in sensitivities(layers, probe, trial):
-        exact = layers[name](x)
-        harms[name] += torch.stack(
-            [((option(x) - exact) * gradient).sum(-1).square().sum() for option in options[name]]
-        )
-        inputs[name] += len(x)
+    inputs = 0
+    for batch in trial:
+        inputs += batch_size(batch)
+        for name, x, gradient in sensitivities(layers, probe, batch):
+            exact = layers[name](x)
+            changes = [((option(x) - exact) * gradient).sum(-1) for option in options[name]]
+            harms[name] += torch.stack(changes).square().sum((1, 2))
 
-    least = {name: float(harms[name].min()) / inputs[name] for name in layers}
+    least = {name: float(harms[name].min()) / inputs for name in layers}
     work = {name: ranges[name].rows * layer.weight.numel() for name, layer in layers.items()}
     price = _EXCHANGE_RATE * (divergence + sum(least.values())) / sum(work.values())
     worthwhile = [name for name in layers if least[name] <= price * work[name]]

@@ -9,15 +9,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from lissom.data.augment import augment
-from lissom.data.images import Batch
+from lissom.data.batch import Batch
 from lissom.data.pool import Pool
+from lissom.data.texts import TextPreprocessing
 from lissom.nn.encoder import Encoder, Headless
-from lissom.quality import Signals
+from lissom.quality.judge import Judge
 from lissom.runtime.backends import Runner
 from lissom.runtime.workload import has_fast_bf16
 from lissom.training.loop import train
 
-BATCH_SIZE = 16
+_MAX_REMEMBERED_BYTES = 500_000_000
 # The teacher costs as much as the student's step, so each of its answers is used this many times.
 _REUSE = 2
 
@@ -25,28 +26,25 @@ _REUSE = 2
 class Tutor:
     """Shows students varied views of the training inputs, with the original's features for each."""
 
-    def __init__(self, teacher: Runner, pool: Pool, weights: np.ndarray, signals: Signals, seed: int) -> None:
-        self._teacher, self._pool, self._weights, self._signals, self._seed = (
-            teacher,
-            pool,
-            weights,
-            signals,
-            seed,
-        )
+    def __init__(self, teacher: Runner, pool: Pool, weights: np.ndarray, judge: Judge, seed: int) -> None:
+        self._teacher, self._pool, self._weights = teacher, pool, weights
+        self._judge, self._seed = judge, seed
+        self.batch_size = 32 if isinstance(pool.preprocessing, TextPreprocessing) else 16
         self._answers: dict[int, Tensor] = {}
 
     def _view(self, key: int, device: torch.device) -> Batch:
         """The same key always gives the same batch, so a remembered answer is never another input's."""
         random = np.random.default_rng([self._seed, key])
         rows = random.choice(
-            len(self._pool), BATCH_SIZE, replace=len(self._pool) < BATCH_SIZE, p=self._weights
+            len(self._pool), self.batch_size, replace=len(self._pool) < self.batch_size, p=self._weights
         )
         return augment(self._pool.batch(rows, device), random)
 
     def _answer(self, key: int, batch: Batch) -> Tensor:
-        if key not in self._answers:
-            self._answers[key] = self._teacher(batch)
-        return self._answers[key]
+        answer = self._answers[key] if key in self._answers else self._teacher(batch)
+        if len(self._answers) * answer.nbytes < _MAX_REMEMBERED_BYTES:
+            self._answers[key] = answer
+        return answer
 
     def recover(
         self, model: Encoder, steps: int, lesson: int = 0, stop: Callable[[int], bool] = lambda step: False
@@ -65,13 +63,17 @@ class Tutor:
         sample = self._view(first, model.device)
         wanted = self._answer(first, sample).to(model.device)
         with torch.no_grad():
-            damage = 1 - float(functional.cosine_similarity(model.features(**sample), wanted).mean())
+            damage = 1 - float(functional.cosine_similarity(model.features(**sample), wanted, dim=-1).mean())
         # A light cut needs a light touch: a high rate forgets more than a few hundred inputs can teach.
-        rate = float(np.clip(7e-5 * damage, 8e-6, 1e-4)) * 384 / model.spec.width
-        spread = float(wanted.var(0).mean()) + 1e-12
+        # There are far more texts than photos to a minute, and they bear a higher one.
+        rate = (
+            np.clip(1e-3 * damage, 4e-5, 3e-4) if model.spec.is_text else np.clip(7e-5 * damage, 8e-6, 1e-4)
+        )
+        rate = float(rate * 384 / np.mean([layer.width for layer in model.spec.layers]))
+        spread = float(wanted.flatten(0, -2).var(0).mean()) + 1e-12
         terms = {
             "outputs": lambda ours, theirs: (
-                4 * self._signals.divergence(student.head(ours), student.head(theirs))
+                4 * self._judge.divergence(student.head(ours), student.head(theirs))
             ),
             "features": lambda ours, theirs: 0.3 * functional.mse_loss(ours, theirs) / spread,
         }

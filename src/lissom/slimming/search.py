@@ -21,8 +21,6 @@ from lissom.slimming.clock import Clock
 from lissom.slimming.goal import Goal
 from lissom.slimming.menu import Dish, Menu, combined
 from lissom.slimming.plan import Shape, describe
-from lissom.slimming.recovery import BATCH_SIZE
-from lissom.slimming.survey import STRAIN_POWER
 from lissom.slimming.tokens import skip_unused
 from lissom.slimming.workshop import Draft, Workshop
 
@@ -59,9 +57,9 @@ class Search:
         """`reserve` seconds of the clock are left for checking and saving the result."""
         self.workshop, self.goal, self.clock, self.job = workshop, goal, clock, workshop.job
         self.candidates: list[Candidate] = []
-        self._reserve, self._runtime, self._int8 = reserve, workshop.job.teacher_runtime, False
-        self._mix = _MIXES[0]
-        self._candidate_seconds = self.job.setup_seconds
+        self._reserve, self._runtime, self._int8 = reserve, workshop.job.baseline.runtime, False
+        self._mix, self._size = _MIXES[0], cost.SizeModel(self.job.encoder)
+        self._candidate_seconds = self.job.baseline.seconds
         self._step_seconds_per_ms = 0.0
 
     @property
@@ -73,12 +71,18 @@ class Search:
         uncut = self._measure_uncut()
         if self.goal.allowed is None and any(self._pressure(candidate) <= 1 for candidate in self.candidates):
             return
-        if self._left < 3 * self.job.setup_seconds:
+        if self._left < 3 * self.job.baseline.seconds:
             return
         self.clock.announce("Timing the levers")
         self._time = cost.measure(self.workshop, self._runtime, self._int8, uncut.ms)
         self.clock.announce("Measuring what each lever costs in quality")
-        inputs = int(np.clip(1000 * 0.08 * self._left / survey.EVALUATIONS / self.job.teacher_ms, 16, 192))
+        inputs = int(
+            np.clip(
+                1000 * 0.08 * self._left / survey.EVALUATIONS / self.job.baseline.teacher_ms,
+                16,
+                192 * self.workshop.lightness,
+            )
+        )
         self._survey = survey.survey(self.workshop, self.goal, inputs)
         self._full_menu = self._menu(self.workshop.original)
         self._refuse_out_of_reach()
@@ -99,7 +103,11 @@ class Search:
             runtime for runtime in backends.available(job.workload.device) if runtime.backend != "pytorch"
         ]
         # A size is a count of parameters, which int8 does not change; it would only cost quality.
-        if not runtimes or self._left < 2 * job.setup_seconds or (self.goal.size and not self.goal.speedup):
+        if (
+            not runtimes
+            or self._left < 2 * job.baseline.seconds
+            or (self.goal.size and not self.goal.speedup)
+        ):
             return uncut
         quantised = workshop.quantise(model)
         probe = Probe.of(quantised, job.search.pool.batch(range(min(8, len(job.search.pool)))))
@@ -118,11 +126,13 @@ class Search:
 
     def _menu(self, parent: Draft) -> Menu:
         by_size = bool(self.goal.size)
-        return Menu(self.job.encoder.spec, Shape.of(parent.model.spec), self._survey, self._time, by_size)
+        return Menu(
+            self.job.encoder.spec, Shape.of(parent.model.spec), self._survey, self._time, self._size, by_size
+        )
 
     def _refuse_out_of_reach(self) -> None:
         menu, goal = self._full_menu, self.goal
-        fastest = self.job.upstream_ms / menu.ms.min()
+        fastest = self.job.baseline.upstream_ms / menu.ms.min()
         smallest = menu.parameters.min() / self.job.encoder.parameter_count
         if goal.speedup and goal.speedup > fastest:
             raise BudgetError(
@@ -143,15 +153,15 @@ class Search:
     ) -> tuple[Dish, float]:
         """The best dish whose expected pressure is within `limit`, and its cost; failing that, the nearest."""
         ms, divergence = menu.ms, combined(menu.harms, mix)
-        strain = self._survey.strain_rate * (_LASTING * divergence) ** STRAIN_POWER
+        strain = self._survey.strain_rate * (_LASTING * divergence) ** self.job.judge.power
         if known:
             floor = 0.05 * float(combined(known.dish.harms, mix)) + 1e-12
             relative = (divergence + floor) / (combined(known.dish.harms, mix) + floor)
             ms, strain = (
                 ms * known.candidate.ms / known.dish.ms,
-                known.candidate.strain * relative**STRAIN_POWER,
+                known.candidate.strain * relative**self.job.judge.power,
             )
-        speedup = self.job.upstream_ms / ms
+        speedup = self.job.baseline.upstream_ms / ms
         size = menu.parameters / self.job.encoder.parameter_count
         pressure = np.where(among, self.goal.pressure(speedup, size, strain), np.inf)
         costs = np.where(pressure <= limit, self.goal.cost(speedup, divergence), np.inf)
@@ -171,9 +181,9 @@ class Search:
 
     def _steps(self, stint: Stint, dish: Dish, seconds: float) -> int:
         # Before any step has been timed: the teacher's pass, and three of the student's in PyTorch.
-        guess = BATCH_SIZE * (self.job.teacher_ms + 10 * dish.ms) / 1000
+        guess = self.workshop.step_inputs * (self.job.baseline.teacher_ms + 10 * dish.ms) / 1000
         step_seconds = self._step_seconds_per_ms * dish.ms or guess
-        wanted = stint.epochs * max(len(self.job.train.pool), 400) / BATCH_SIZE
+        wanted = stint.epochs * max(len(self.job.train.pool), 400) / self.workshop.step_inputs
         return max(0, math.floor(min(wanted, seconds / step_seconds)))
 
     def _describe(self, dish: Dish) -> str:

@@ -10,14 +10,17 @@ from lissom.nn import Encoder
 from lissom.slimming import width
 from lissom.slimming.goal import Goal
 from lissom.slimming.resolution import coarser_grids, lower_resolution
-from lissom.slimming.tokens import Schedule, reduce_tokens, skip_unused
+from lissom.slimming.tokens import Method, Schedule, methods, reduce_tokens, skip_unused
 from lissom.slimming.workshop import Workshop
 
-# (merge, stride), and the strengths at which each is tried.
-TOKEN_STYLES = {(True, 1): (1.2, 2.0, 3.0, 4.5), (True, 2): (1.6, 3.0), (False, 2): (1.2, 3.0)}
-# Strain grows as about this power of divergence.
-STRAIN_POWER = 0.6
-EVALUATIONS = 22
+# Each method and stride, and the strengths at which it is tried.
+_TOKEN_STYLES: dict[tuple[Method, int], tuple[float, ...]] = {
+    ("merge", 1): (1.2, 2.0, 3.0, 4.5),
+    ("merge", 2): (1.6, 3.0),
+    ("drop", 2): (0.6, 1.4, 3.0),
+    ("grid", 1): (2.0, 4.0),
+}
+EVALUATIONS = 24
 
 
 @dataclass(frozen=True)
@@ -35,47 +38,40 @@ class Curve:
 @dataclass(frozen=True)
 class Survey:
     resolution: Curve  # by the log of the fall in patches
-    tokens: dict[tuple[bool, int], Curve]  # by the schedule's strength
+    tokens: dict[tuple[Method, int], Curve]  # by the schedule's strength
     units: list[np.ndarray]  # for each sublayer, the divergence with 0, 1, 2, ... units left
-    strain_rate: float  # strain = strain_rate * divergence ** STRAIN_POWER
+    strain_rate: float  # strain = strain_rate * divergence ** the judge's power
 
 
 def survey(workshop: Workshop, goal: Goal, inputs: int) -> Survey:
     """Runs about EVALUATIONS cut models on `inputs` of the search split."""
     job, model = workshop.job, workshop.original.model
     sample = job.search.subset(splits.draw(job.search.strata, inputs, job.seed))
-    observed: list[tuple[float, float]] = []
+    rates: list[float] = []
 
     def harm(cut: Encoder) -> float:
         outputs = workshop.outputs(skip_unused(cut), sample.pool)
-        divergence = max(float(workshop.signals.divergence(outputs, sample.outputs)), 1e-9)
-        strain = goal.strain(*workshop.signals.forecast(outputs, sample.outputs, goal.labels(sample)))
-        observed.append((divergence, strain))
+        divergence = max(float(job.judge.divergence(outputs, sample.outputs)), 1e-9)
+        rates.append(goal.strain(outputs, sample) / divergence**job.judge.power)
         return divergence
 
-    stem, depth = model.spec.stem, len(model.spec.layers)
+    stem = model.spec.stem
     coarser = coarser_grids(stem)[1:]
-    grids = sorted({*coarser[::2], *coarser[-1:]}, reverse=True)
+    grids = sorted({*coarser[:: 1 + len(coarser) // 5], *coarser[-1:]}, reverse=True)
     resolution = Curve(
         [float(np.log(stem.patches / np.prod(grid))) for grid in grids],
         [harm(lower_resolution(model, grid)) for grid in grids],
     )
     tokens = {
-        (merge, stride): Curve(
-            list(strengths),
-            [
-                harm(reduce_tokens(model, Schedule(s, merge, stride).counts(stem.patches, depth), merge))
-                for s in strengths
-            ],
-        )
-        for (merge, stride), strengths in TOKEN_STYLES.items()
+        style: Curve(list(strengths), [harm(reduce_tokens(model, Schedule(s, *style))) for s in strengths])
+        for style, strengths in _TOKEN_STYLES.items()
+        if style[0] in methods(model.spec)
     }
-    units = _unit_harms(workshop, harm)
-    rates = [strain / divergence**STRAIN_POWER for divergence, strain in observed]
+    units = _unit_harms(workshop, harm, removals=max(4, EVALUATIONS - len(rates) - 2))
     return Survey(resolution, tokens, units, float(np.median(rates)))
 
 
-def _unit_harms(workshop: Workshop, harm: Callable[[Encoder], float]) -> list[np.ndarray]:
+def _unit_harms(workshop: Workshop, harm: Callable[[Encoder], float], removals: int) -> list[np.ndarray]:
     """Fisher scores, scaled to what real cuts do: the refit repairs more of some kinds than of others."""
     model = workshop.original.model
     usage, rankings = workshop.usage(model)
@@ -93,7 +89,9 @@ def _unit_harms(workshop: Workshop, harm: Callable[[Encoder], float]) -> list[np
             harms[name] = scale * np.append(gain[::-1].cumsum()[::-1], 0)
             harms[name][0] = np.inf
     # A gradient says little about a step as large as removing a sublayer, so the likeliest are tried.
-    last = list(harms)[-2:]
-    for name in sorted((name for name in usage if name not in last), key=lambda name: usage[name].whole)[:5]:
+    last = [name for name in usage if name.endswith("attention")][-1:]
+    for name in sorted((name for name in usage if name not in last), key=lambda name: usage[name].whole)[
+        :removals
+    ]:
         harms[name][0] = max(harm(width.cut(model, {name: []}, usage)), harms[name][1])
     return list(harms.values())

@@ -1,11 +1,18 @@
-"""Levers on tokens: keep fewer in each layer, and skip those that no output needs."""
+"""Levers on tokens: keep fewer in each layer, pool the grid, and skip those that no output needs."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
-from lissom.nn import Encoder, LayerSpec
+import torch
 
+from lissom.nn import Encoder, EncoderSpec, LayerSpec
+
+Method = Literal["merge", "drop", "grid"]
+Layers = tuple[LayerSpec, ...]
+
+MAX_STRENGTH = 6.0
 _FEWEST = 4
 
 
@@ -13,12 +20,12 @@ _FEWEST = 4
 class Schedule:
     """Token counts that fall with depth, slowly at first: early attention says little about what matters."""
 
-    strength: float = 0.0  # the last layer would keep exp(-strength) of the patches
-    merge: bool = True
+    strength: float = 0.0  # the last layer would keep exp(-strength) of the tokens; a grid is pooled earlier
+    method: Method = "merge"
     stride: int = 1  # reduce in every so many layers, since each reduction takes time of its own
 
     def counts(self, patches: int, depth: int) -> list[int]:
-        """The patch tokens that leave each layer."""
+        """The tokens after the prefix that leave each layer."""
         counts = [patches]
         for layer in range(1, depth):
             middle = layer - (layer - 1) % self.stride + (self.stride - 1) / 2
@@ -26,35 +33,77 @@ class Schedule:
             counts.append(wanted if wanted < 0.96 * counts[-1] else counts[-1])
         return counts
 
+    def layers(self, spec: EncoderSpec) -> Layers:
+        """Those of `spec` on this schedule, or on their own where that keeps fewer."""
+        depth = len(spec.layers)
+        if not self.strength:
+            return spec.layers
+        if self.method == "grid":
+            place = min(max(round(depth * (1 - self.strength / MAX_STRENGTH)), 1), depth - 1)
+            return tuple(replace(layer, pooled=index == place) for index, layer in enumerate(spec.layers))
+        own = [leaving - spec.stem.prefix for _, leaving in spec.flow]
+        return with_counts(
+            spec, [*map(min, own, self.counts(spec.stem.patches, depth))], self.method == "merge"
+        )
 
-def with_counts(
-    layers: Sequence[LayerSpec], patches: int, counts: Sequence[int], merge: bool
-) -> tuple[LayerSpec, ...]:
+
+def methods(spec: EncoderSpec) -> list[Method]:
+    """The ways in which this model can lose tokens."""
+    if spec.stem.window or len(spec.layers) < 2:
+        return []
+    if spec.is_text:
+        return ["drop"]
+    untouched = not any(layer.tokens or layer.pooled for layer in spec.layers)
+    even = not (spec.stem.grid[0] % 2 or spec.stem.grid[1] % 2)
+    # A dropped patch has no feature to give back.
+    allowed: dict[Method, bool] = {
+        "merge": True,
+        "drop": spec.head.task != "tokens",
+        "grid": untouched and even,
+    }
+    return [method for method, usable in allowed.items() if usable]
+
+
+def with_counts(spec: EncoderSpec, counts: Sequence[int], merge: bool) -> Layers:
     """Layers that reduce to `counts`. One with no attention cannot rank, and leaves it to the next."""
-    result = []
-    for layer, count in zip(layers, counts, strict=True):
-        reduces = layer.heads > 0 and count < patches
-        patches = count if reduces else patches
-        result.append(
+    layers, entering = [], spec.stem.patches
+    last_pooled = max((index for index, layer in enumerate(spec.layers) if layer.pooled), default=0)
+    for index, (layer, count, (rows, columns)) in enumerate(
+        zip(spec.layers, counts, spec.grids, strict=True)
+    ):
+        entering = rows * columns if layer.pooled else entering
+        reduces = layer.heads > 0 and count < entering and index >= last_pooled
+        entering = count if reduces else entering
+        layers.append(
             replace(layer, tokens=count if reduces else None, merge=merge and reduces and count > 0)
         )
-    return tuple(result)
+    return tuple(layers)
 
 
-def without_unused(layers: Sequence[LayerSpec], readout: int) -> tuple[LayerSpec, ...]:
-    """If the head reads only class tokens, no patch is needed once the last attention has read them."""
-    last = max((index for index, layer in enumerate(layers) if layer.heads), default=None)
-    return tuple(
-        replace(layer, tokens=0, merge=False) if readout and index == last else layer
-        for index, layer in enumerate(layers)
-    )
+def without_unused(spec: EncoderSpec) -> Layers:
+    """If the head reads only class tokens, no other is needed once the last attention has read them."""
+    last = max((index for index, layer in enumerate(spec.layers) if layer.heads), default=None)
+    if last is None or not spec.head.reads_only_class:
+        return spec.layers
+    rest = (replace(layer, pooled=False) for layer in spec.layers[last + 1 :])
+    return (*spec.layers[:last], replace(spec.layers[last], tokens=0, merge=False), *rest)
 
 
-def reduce_tokens(model: Encoder, counts: Sequence[int], merge: bool) -> Encoder:
-    """A model in which at most `counts[i]` patch tokens leave layer i."""
-    return model.changed(layers=with_counts(model.spec.layers, model.spec.stem.patches, counts, merge))
+def with_layers(model: Encoder, layers: Layers) -> Encoder:
+    """`model` with other token counts. A grid merge that it did not have starts as an average."""
+    averages = {
+        f"blocks.{index}.merging.projection.weight": torch.eye(new.width, device=model.device).repeat(1, 4)
+        / 4
+        for index, (new, old) in enumerate(zip(layers, model.spec.layers, strict=True))
+        if new.pooled and not old.pooled
+    }
+    return model.changed(averages, layers=layers)
+
+
+def reduce_tokens(model: Encoder, schedule: Schedule) -> Encoder:
+    return with_layers(model, schedule.layers(model.spec))
 
 
 def skip_unused(model: Encoder) -> Encoder:
     """A model with the same outputs, that does not compute what they do not depend on."""
-    return model.changed(layers=without_unused(model.spec.layers, model.spec.readout))
+    return model.changed(layers=without_unused(model.spec))

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from lissom.errors import BudgetError, ModelError
 from lissom.nn import Encoder
@@ -12,8 +13,7 @@ from lissom.results import Quality, Speed
 from lissom.runtime import folder
 from lissom.runtime.backends import ONNX_RUNTIME, Program, run_all
 from lissom.runtime.model import Model, open_folder
-from lissom.runtime.selection import on_device
-from lissom.runtime.timing import summarise, time_in_turns
+from lissom.runtime.timing import summarise, time_in_turns, timing_batches
 from lissom.slimming.clock import Clock
 from lissom.slimming.goal import Goal
 from lissom.slimming.job import Job
@@ -33,7 +33,7 @@ class Entry:
 class Verdict:
     entry: Entry
     model: Model
-    answers: np.ndarray
+    outputs: Tensor  # for the inputs of the final check
     quality: Quality
     speed: Speed
     failures: list[tuple[Entry, str]]
@@ -43,25 +43,27 @@ def judge(
     job: Job, goal: Goal, entries: list[Entry], place: Path, provenance: dict[str, Any], clock: Clock
 ) -> Verdict:
     """Leaves in `place` the first of `entries` that passes."""
-    failures, workload = [], job.workload
+    failures, workload = list[tuple[Entry, str]](), job.workload
     for entry in entries:
         clock.announce(f"Saving, reloading and checking: {describe(entry.model.spec, job.encoder.spec)}")
         preprocessing, plan = job.original.preprocessing, asdict(entry.plan)
-        folder.write_model(place, entry.model, preprocessing, job.classes, plan, provenance, entry.exact)
+        folder.write_model(
+            place, entry.model, preprocessing, job.output_classes, plan, provenance, entry.exact
+        )
         model, race = open_folder(place, workload.batch_size, workload.threads, workload.device, retune=True)
         if ONNX_RUNTIME in race.refused:
             raise ModelError(
                 f"on the exported model, ONNX Runtime {race.refused[ONNX_RUNTIME]}; please report this"
             )
-        answers = run_all(model.runner, job.check.pool.batches(workload.batch_size)).argmax(1).numpy()
-        quality = goal.assess(answers, job.check)
+        outputs = run_all(model.runner, job.check.pool.batches(workload.batch_size))
+        quality = goal.assess(outputs, job.check)
         if not (objection := goal.quality_objection(quality)):
             speed = _speed(job, model, clock)
             objection = goal.speed_objection(
                 speed.over_pytorch, entry.model.parameter_count / job.encoder.parameter_count
             )
         if not objection:
-            return Verdict(entry, model, answers, quality, speed, failures)
+            return Verdict(entry, model, outputs, quality, speed, failures)
         failures.append((entry, objection))
     way_out = "ask for less" if goal.allowed is None else "loosen the budget"
     reason = f"the best one {failures[0][1]}" if failures else "none came close, or kept every class"
@@ -70,12 +72,11 @@ def judge(
 
 def _speed(job: Job, model: Model, clock: Clock) -> Speed:
     workload, pool = job.workload, job.check.pool
-    turn_seconds = 2 * workload.batch_size * job.upstream_ms / 1000
-    turns = int(np.clip(0.03 * clock.seconds / turn_seconds, 3, 15))
-    rows = np.resize(np.arange(len(pool)), (min(turns, 4), workload.batch_size))
-    unslimmed = Program(job.encoder, pool.batch([0, 0])).start(model.engine, workload)
-    runners = {"PyTorch fp32": job.upstream, "unslimmed": unslimmed, "slimmed": model.runner}
-    times = time_in_turns(runners, on_device(map(pool.batch, rows), workload), turns)
+    turn_seconds = 0.2 + 2 * workload.batch_size * job.baseline.upstream_ms / 1000
+    turns = int(np.clip(0.015 * clock.seconds / turn_seconds, 3, 25 if job.encoder.spec.is_text else 15))
+    unslimmed = Program(job.encoder, pool.batch([0, -1])).start(model.engine, workload)
+    runners = {"PyTorch fp32": job.baseline.upstream, "unslimmed": unslimmed, "slimmed": model.runner}
+    times = time_in_turns(runners, timing_batches(pool, workload, turns), turns)
     original, on_runtime, slimmed = map(
         summarise, ("PyTorch fp32", model.engine.title(), model.runtime), times.values()
     )

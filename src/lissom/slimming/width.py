@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lissom.analysis.importance import Usage
 from lissom.families.anatomy import of_encoder
-from lissom.nn import Encoder, LayerSpec
+from lissom.nn import DenseSpec, Encoder, LayerSpec
 
 _RIDGE = 0.05
 
@@ -32,9 +32,23 @@ def widths(layers: Sequence[LayerSpec]) -> dict[str, int]:
     }
 
 
+def with_widths(layers: Sequence[LayerSpec], units: Sequence[int]) -> tuple[LayerSpec, ...]:
+    """`units` are in the order of `widths`. A layer left with no attention stops reducing tokens."""
+    return tuple(
+        replace(
+            layer,
+            heads=heads,
+            neurons=neurons,
+            tokens=layer.tokens if heads else None,
+            merge=layer.merge and heads > 0,
+        )
+        for layer, heads, neurons in zip(layers, units[::2], units[1::2], strict=True)
+    )
+
+
 def rank(usage: Usage) -> Ranking:
     fisher = usage.fisher.double().numpy()
-    if len(fisher) != len(usage.gram) - 1:
+    if len(fisher) != len(usage.gram) - 1:  # heads
         order = np.argsort(-fisher, kind="stable")
         return Ranking(order, fisher[order])
     # A neuron is worth only what the refit cannot rebuild from the bias and the neurons before it.
@@ -87,17 +101,17 @@ def cut(
             f"{name}.down.weight": down[0],
             f"{name}.down.bias" if chosen else f"{name}.bias": down[1],
         }
+        if (bias := f"{name}.position_bias") in weights:
+            weights[bias] = weights[bias][chosen]
         kept[name] = [kept.get(name, range(sublayer.units))[unit] for unit in chosen]
         units[name] = len(chosen)
-    counts = list(units.values())
-    layers = tuple(
-        replace(layer, heads=heads, neurons=neurons) if heads else LayerSpec(0, neurons)
-        for layer, heads, neurons in zip(model.spec.layers, counts[::2], counts[1::2], strict=True)
+    return Encoder(
+        replace(model.spec, layers=with_widths(model.spec.layers, list(units.values()))), weights, kept
     )
-    return Encoder(replace(model.spec, layers=layers), weights, kept)
 
 
 def keep_classes(model: Encoder, places: Sequence[int]) -> Encoder:
     """A model with only these outputs."""
-    head = {f"head.{name}": tensor[list(places)] for name, tensor in model.head.state_dict().items()}
-    return model.changed(head, outputs=len(places))
+    head, last = model.spec.head, len(model.head) - 1
+    weights = {f"head.{last}.{name}": x[list(places)] for name, x in model.head[last].state_dict().items()}
+    return model.changed(weights, head=replace(head, dense=(*head.dense[:-1], DenseSpec(len(places)))))

@@ -10,22 +10,19 @@ from torch import Tensor
 
 from lissom.analysis.importance import OutputProbe, Usage, measure_usage
 from lissom.data import splits
-from lissom.data.images import Batch
+from lissom.data.batch import Batch
 from lissom.data.pool import Pool
 from lissom.families.anatomy import of_encoder
 from lissom.nn import Encoder
-from lissom.quality import Signals
 from lissom.runtime.backends import Program, Runner, Runtime, run_all
-from lissom.runtime.selection import on_device
-from lissom.runtime.timing import time_in_turns
+from lissom.runtime.timing import time_in_turns, timing_batches
 from lissom.runtime.workload import has_fast_bf16
 from lissom.slimming import precision, width
 from lissom.slimming.job import Job
 from lissom.slimming.plan import Round, Shape
 from lissom.slimming.recovery import Tutor
 from lissom.slimming.resolution import lower_resolution
-
-_BATCH_SIZE = 16
+from lissom.slimming.tokens import with_layers
 
 
 @dataclass(frozen=True)
@@ -41,18 +38,21 @@ class Workshop:
 
     def __init__(self, job: Job) -> None:
         self.job, self.original = job, Draft(job.encoder)
-        self.signals = Signals(torch.cat([job.train.outputs, job.search.outputs]))
         strata = job.train.strata
         self._tutor = Tutor(
-            job.teacher, job.train.pool, splits.balanced_weights(strata), self.signals, job.seed
+            job.baseline.teacher, job.train.pool, splits.balanced_weights(strata), self.job.judge, job.seed
         )
         # Every class comes early in this order, so a rare one has its say in what is cut.
         self._sample = job.train.subset(splits.draw(strata, None, job.seed))
         self._usages: WeakKeyDictionary[Encoder, tuple[dict[str, Usage], dict[str, width.Ranking]]] = (
             WeakKeyDictionary()
         )
-        rows = np.resize(np.arange(len(job.search.pool)), job.workload.batch_size)
-        self._timing_batches = on_device([job.search.pool.batch(rows)], job.workload)
+        self.step_inputs = self._tutor.batch_size
+        # How many inputs do the work of one photo, so that a sample of short texts has as many tokens.
+        tokens = np.mean([len(ids) for ids in job.train.pool.inputs]) if job.encoder.spec.is_text else 200
+        self.lightness = int(np.clip(200 / tokens, 1, 16))
+        self._turns = 12 if job.encoder.spec.is_text else 5
+        self._timing_batches = timing_batches(job.search.pool, job.workload, self._turns)
 
     def _autocast(self) -> torch.autocast:
         device = self.job.encoder.device
@@ -64,17 +64,19 @@ class Workshop:
         def probe(batch: Batch) -> Tensor:
             with self._autocast():
                 features = model.features(**batch)
-            return self.signals.probe(model.head(features.float()), generator)
+            return self.job.judge.probe(model.head(features.float()), generator)
 
         return probe
 
     def _batches(self, start: int, count: int) -> Iterator[Batch]:
         pool = self._sample.pool
-        return pool.subset(np.arange(start, start + count) % len(pool)).batches(8, self.job.workload.device)
+        return pool.subset(np.arange(start, start + count) % len(pool)).batches(
+            8 * self.lightness, self.job.workload.device
+        )
 
     def _share(self, divisor: int, most: int) -> int:
         """A sample size. The training split is as large as the time allows, so this is too."""
-        return int(np.clip(len(self._sample.pool) // divisor, 8, most))
+        return int(np.clip(len(self._sample.pool) // divisor, 8, most * self.lightness))
 
     def outputs(self, model: Encoder, pool: Pool) -> Tensor:
         """(N, classes), straight from PyTorch, with no export to wait for."""
@@ -85,11 +87,11 @@ class Workshop:
             return model.head(features.float())
 
         with torch.no_grad():
-            return run_all(run, pool.batches(_BATCH_SIZE, self.job.workload.device))
+            return run_all(run, pool.batches(16 * self.lightness, self.job.workload.device))
 
     def divergence(self, model: Encoder) -> float:
         return float(
-            self.signals.divergence(self.outputs(model, self.job.search.pool), self.job.search.outputs)
+            self.job.judge.divergence(self.outputs(model, self.job.search.pool), self.job.search.outputs)
         )
 
     def usage(self, model: Encoder) -> tuple[dict[str, Usage], dict[str, width.Ranking]]:
@@ -108,7 +110,7 @@ class Workshop:
             model = width.cut(
                 model, {name: rankings[name].order[:n].tolist() for name, n in narrower.items()}, usage
             )
-        return lower_resolution(model, shape.grid).changed(layers=shape.layers)
+        return with_layers(lower_resolution(model, shape.grid), shape.layers)
 
     def advance(self, draft: Draft, shape: Shape, steps: int, stop: Callable[[int], bool]) -> Draft:
         model, taken = self._tutor.recover(self.cut(draft.model, shape), steps, len(draft.rounds), stop)
@@ -117,19 +119,18 @@ class Workshop:
     def quantise(self, model: Encoder) -> Encoder:
         calibration, trial = self._share(3, 192), self._share(20, 24)
         sample = self._sample.subset(np.arange(min(trial, len(self._sample.pool))))
-        divergence = float(self.signals.divergence(self.outputs(model, sample.pool), sample.outputs))
+        divergence = float(self.job.judge.divergence(self.outputs(model, sample.pool), sample.outputs))
         batches = self._batches(0, calibration), self._batches(calibration, trial)
         return precision.quantise(model, self._probe(model), *batches, divergence)
 
     def program(self, model: Encoder) -> Program:
-        return Program(model, self.job.search.pool.batch([0, 0]))
+        return Program(model, self.job.search.pool.batch([0, 1]))
 
     def start(self, model: Encoder, runtime: Runtime) -> Runner:
         return self.program(model).start(runtime, self.job.workload)
 
-    def milliseconds(self, *runners: Runner, turns: int = 4) -> list[float]:
+    def milliseconds(self, *runners: Runner) -> list[float]:
         """Each is timed in turns with the teacher, so that times taken minutes apart can be compared."""
-        anchor, *times = time_in_turns(
-            dict(enumerate((self.job.teacher, *runners))), self._timing_batches, turns
-        ).values()
-        return [self.job.teacher_ms * float(np.median(ms / anchor)) for ms in times]
+        everyone = dict(enumerate((self.job.baseline.teacher, *runners)))
+        anchor, *times = time_in_turns(everyone, self._timing_batches, self._turns).values()
+        return [self.job.baseline.teacher_ms * float(np.median(ms / anchor)) for ms in times]

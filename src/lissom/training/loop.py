@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lissom.data.images import Batch
+from lissom.data.batch import Batch
 
 # The teacher is told which batch it is shown, so that it can remember its answers.
 Teacher = Callable[[int, Batch], Tensor]

@@ -1,0 +1,163 @@
+"""The cases. Models, inputs and scores come from the upstream libraries, and not from lissom."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import timm
+import torch
+import transformers
+from peers import Arrays
+from PIL import Image
+from scipy import stats
+
+BATCH_SIZE = 8
+NEIGHBOURS = 10
+
+
+@dataclass(frozen=True)
+class Task:
+    model: torch.nn.Module
+    encode: Callable[[list], Arrays]
+    calibration: list
+    inputs: list
+    # A value (rows, ...) for each scored row, from the outputs (inputs, width); and the score of some rows.
+    outcomes: Callable[[np.ndarray], np.ndarray]
+    score: Callable[[np.ndarray], float] = lambda hits: 100 * float(hits.mean())
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    train: str
+    options: tuple[str, ...]
+    task: Callable[["Case", Path], Task]
+
+
+class Pixels(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module, read: Callable) -> None:
+        super().__init__()
+        self.model, self.read = model.eval(), read
+
+    def forward(self, pixel_values: torch.Tensor) -> torch.Tensor:
+        return self.read(self.model(pixel_values))
+
+
+class Words(Pixels):
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        return self.read(self.model(input_ids=input_ids, attention_mask=attention_mask), attention_mask)
+
+
+def _photos(folder: Path) -> list[Path]:
+    return sorted(folder.rglob("*.jpg"))
+
+
+def _image_encoder(name: str, model: torch.nn.Module) -> Callable[[list], Arrays]:
+    if name.startswith("timm/"):
+        transform = timm.data.create_transform(**timm.data.resolve_data_config(model=model))
+    else:
+        processor = transformers.AutoImageProcessor.from_pretrained(name)
+        transform = lambda photo: processor(photo, return_tensors="pt")["pixel_values"][0]  # noqa: E731
+    return lambda paths: {
+        "pixel_values": np.stack([transform(Image.open(path).convert("RGB")) for path in paths])
+    }
+
+
+def _text_encoder(name: str) -> Callable[[list], Arrays]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    options = {"padding": True, "truncation": True, "max_length": 256, "return_token_type_ids": False}
+    return lambda texts: dict(tokenizer(texts, return_tensors="np", **options))
+
+
+def imagenet_accuracy(case: Case, data: Path) -> Task:
+    train, test = _photos(data / case.train), _photos((data / case.train).with_name("test"))
+    wordnet = timm.data.ImageNetInfo().label_names()
+    labels = np.array([wordnet.index(path.parent.name) for path in test])
+    classes = np.unique(labels) if "--only-classes" in case.options else np.arange(len(wordnet))
+    if case.model.startswith("timm/"):
+        model = Pixels(timm.create_model(f"hf-hub:{case.model}", pretrained=True), lambda logits: logits)
+    else:
+        model = Pixels(
+            transformers.AutoModelForImageClassification.from_pretrained(case.model), lambda out: out.logits
+        )
+
+    def outcomes(logits: np.ndarray) -> np.ndarray:
+        return (
+            classes[(logits if logits.shape[1] == len(classes) else logits[:, classes]).argmax(1)] == labels
+        )
+
+    return Task(model, _image_encoder(case.model, model.model), train, test, outcomes)
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+def neighbour_accuracy(case: Case, data: Path) -> Task:
+    """Each test photo takes the commonest label among its nearest training photos."""
+    train, test = _photos(data / case.train), _photos((data / case.train).with_name("test"))
+    _, labels = np.unique([path.parent.name for path in train + test], return_inverse=True)
+    model = Pixels(transformers.AutoModel.from_pretrained(case.model), lambda out: out.pooler_output)
+
+    def outcomes(vectors: np.ndarray) -> np.ndarray:
+        gallery, queries = np.split(_unit(vectors), [len(train)])
+        nearest = np.argsort(-queries @ gallery.T, axis=1)[:, :NEIGHBOURS]
+        return stats.mode(labels[nearest], axis=1).mode == labels[len(train) :]
+
+    return Task(model, _image_encoder(case.model, model.model), train, train + test, outcomes)
+
+
+def sentence_accuracy(case: Case, data: Path) -> Task:
+    train, test = (pd.read_csv((data / case.train).with_stem(part)) for part in ("train", "test"))
+    upstream = transformers.AutoModelForSequenceClassification.from_pretrained(case.model)
+    labels = test["label"].str.upper().map(upstream.config.label2id).to_numpy()
+    model, encode = Words(upstream, lambda out, mask: out.logits), _text_encoder(case.model)
+    return Task(
+        model,
+        encode,
+        train["text"].tolist(),
+        test["text"].tolist(),
+        lambda logits: logits.argmax(1) == labels,
+    )
+
+
+def similarity_spearman(case: Case, data: Path) -> Task:
+    pairs = pd.read_csv((data / case.train).with_name("test.csv"))
+
+    def mean_pool(out: transformers.utils.ModelOutput, mask: torch.Tensor) -> torch.Tensor:
+        return (out.last_hidden_state * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+    def outcomes(vectors: np.ndarray) -> np.ndarray:
+        first, second = np.split(_unit(vectors), 2)
+        return np.stack([(first * second).sum(1), pairs["score"]], axis=1)
+
+    return Task(
+        Words(transformers.AutoModel.from_pretrained(case.model), mean_pool),
+        _text_encoder(case.model),
+        (data / case.train).read_text("utf-8").splitlines(),
+        [*pairs["sentence1"], *pairs["sentence2"]],
+        outcomes,
+        lambda rows: 100 * float(stats.spearmanr(rows[:, 0], rows[:, 1]).statistic),
+    )
+
+
+DEIT = "timm/deit_small_patch16_224.fb_in1k"
+CASES = {
+    "dogs": Case(DEIT, "dogs/train", ("--only-classes",), imagenet_accuracy),
+    "general": Case(DEIT, "general/train", (), imagenet_accuracy),
+    "flowers": Case("facebook/dinov2-small", "flowers/train", (), neighbour_accuracy),
+    "swin": Case(
+        "microsoft/swin-tiny-patch4-window7-224", "dogs/train", ("--only-classes",), imagenet_accuracy
+    ),
+    "sst2": Case(
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "sst2/train.csv", (), sentence_accuracy
+    ),
+    "stsb": Case(
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "stsb/train.txt",
+        ("--min-agreement", "90"),
+        similarity_spearman,
+    ),
+}

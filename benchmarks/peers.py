@@ -1,0 +1,86 @@
+"""What people use today to make a model faster, each with its best settings."""
+
+import logging
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import nncf
+import numpy as np
+import onnxruntime
+import openvino
+import torch
+from onnxruntime.quantization import QuantType, quantize_dynamic
+
+Arrays = dict[str, np.ndarray]
+Contender = Callable[[Arrays], np.ndarray]
+
+
+def _tensors(batch: Arrays) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(array) for name, array in batch.items()}
+
+
+def on_tensors(model: Callable[..., torch.Tensor]) -> Contender:
+    return torch.inference_mode()(lambda batch: model(**_tensors(batch)).numpy())
+
+
+def _onnx_runtime_int8(model: torch.nn.Module, example: Arrays, cache: Path, threads: int) -> Contender:
+    exported, quantised = cache / "float.onnx", cache / "int8.onnx"
+    if not quantised.exists():
+        axes = {name: [0, 1] if array.ndim == 2 else [0] for name, array in example.items()}
+        torch.onnx.export(
+            model,
+            (),
+            exported,
+            kwargs=_tensors(example),
+            input_names=list(example),
+            dynamic_axes=axes,
+            dynamo=False,
+        )
+        quantize_dynamic(
+            exported, quantised, ["MatMul", "Gemm"], per_channel=True, weight_type=QuantType.QInt8
+        )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(quantised, options, providers=["CPUExecutionProvider"])
+    return lambda batch: session.run(None, batch)[0]
+
+
+def _openvino(
+    model: torch.nn.Module, calibration: list[Arrays], cache: Path, threads: int
+) -> dict[str, Contender]:
+    files = {"OpenVINO": cache / "float.xml", "OpenVINO, NNCF int8": cache / "nncf.xml"}
+    if not all(file.exists() for file in files.values()):
+        # Fixed shapes are faster, so only a text's length is left free.
+        shapes = {name: [len(x), -1] if x.ndim == 2 else list(x.shape) for name, x in calibration[0].items()}
+        converted = openvino.convert_model(model, example_input=_tensors(calibration[0]), input=shapes)
+        openvino.save_model(converted, files["OpenVINO"], compress_to_fp16=False)
+        quantised = nncf.quantize(
+            converted,
+            nncf.Dataset(calibration),
+            subset_size=len(calibration),
+            model_type=nncf.ModelType.TRANSFORMER,
+        )
+        openvino.save_model(quantised, files["OpenVINO, NNCF int8"], compress_to_fp16=False)
+
+    def start(file: Path) -> Contender:
+        settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+        request = openvino.Core().compile_model(file, "CPU", settings).create_infer_request()
+        return lambda batch: request.infer(batch, share_inputs=True)[0]
+
+    return {name: start(file) for name, file in files.items()}
+
+
+def peers(
+    model: torch.nn.Module, calibration: list[Arrays], cache: Path, threads: int
+) -> dict[str, Contender]:
+    """Each peer of `model`. Those already in `cache` are not made again."""
+    cache.mkdir(parents=True, exist_ok=True)
+    nncf.set_log_level(logging.ERROR)
+    nncf.disable_logging()
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        return {
+            "ONNX Runtime int8": _onnx_runtime_int8(model, calibration[0], cache, threads),
+            **_openvino(model, calibration, cache, threads),
+        }

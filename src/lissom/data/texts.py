@@ -1,0 +1,115 @@
+"""From a text to the token ids that a model takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import ClassVar, Self
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+
+from lissom.data.batch import Batch, UnreadableError
+from lissom.errors import DataError, OptionError
+
+MAX_CHARACTERS = 1_000_000
+
+
+@dataclass(frozen=True)
+class TextPreprocessing:
+    """Put `prompt` before the text, tokenise, and keep the first `max_length` tokens, the closing one included."""
+
+    max_length: int
+    positions: int  # the most that the model can take
+    vocabulary: int
+    pad_id: int
+    prompt: str = ""
+    prompts: dict[str, str] = field(default_factory=dict)  # those that the model names
+    tokenizer: str = field(default="", repr=False)  # as JSON; with none, the model only takes token ids
+
+    chunk: ClassVar = 64  # inputs that one thread prepares at a time
+
+    def overridden(self, prompt: str | None = None, max_length: int | None = None) -> Self:
+        """`prompt` is the name of one of the model's own, or the text itself."""
+        if max_length is not None and not 3 <= max_length <= self.positions:
+            raise OptionError(f"--max-length must be from 3 to {self.positions} tokens for this model")
+        prompt = self.prompt if prompt is None else self.prompts.get(prompt, prompt)
+        return replace(self, prompt=prompt, max_length=max_length or self.max_length)
+
+    def __str__(self) -> str:
+        return f"at most {self.max_length} tokens" + (
+            f", after the prompt {self.prompt!r}" if self.prompt else ""
+        )
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        if not self.tokenizer:
+            raise OptionError(
+                "the model came with no tokenizer; save one in its folder, or name one with --tokenizer"
+            )
+        tokenizer = Tokenizer.from_str(self.tokenizer)
+        tokenizer.no_padding()
+        # One too many, so that a text that was cut can be told from one that just fits.
+        tokenizer.enable_truncation(self.max_length + 1)
+        return tokenizer
+
+    def tokenizer_file(self) -> str:
+        """As JSON, set to truncate and pad as lissom does."""
+        tokenizer = Tokenizer.from_str(self.tokenizer)
+        tokenizer.enable_truncation(self.max_length)
+        tokenizer.enable_padding(pad_id=self.pad_id, pad_token=tokenizer.id_to_token(self.pad_id))
+        return tokenizer.to_str()
+
+    def prepare(self, item: object) -> np.ndarray:
+        """A text, or its token ids with any padding -> ids (length,), over `max_length` if it is to be cut."""
+        if isinstance(item, str):
+            try:
+                (self.prompt + item).encode()
+            except UnicodeError as error:
+                raise UnreadableError("it is not valid Unicode") from error
+            (encoding,) = self._tokenizer.encode_batch_fast([self.prompt + item[:MAX_CHARACTERS]])
+            if not encoding.ids:
+                raise UnreadableError("it has no tokens")
+            return np.array(encoding.ids, np.int32)
+        ids = item.numpy(force=True) if isinstance(item, torch.Tensor) else np.asarray(item)
+        if ids.ndim != 1 or ids.dtype.kind not in "iu":
+            raise DataError(f"an input is a {type(item).__name__}, and the model takes text; give strings")
+        ids = ids[ids != self.pad_id]
+        self.arguments(ids[None, : self.max_length])
+        return ids.astype(np.int32)
+
+    def truncates(self, prepared: np.ndarray) -> bool:
+        return len(prepared) > self.max_length
+
+    def collate(self, prepared: Sequence[np.ndarray]) -> Batch:
+        """Prepared inputs -> `input_ids` and `attention_mask` (B, longest)."""
+        lengths = np.minimum([len(ids) for ids in prepared], self.max_length)
+        padded = np.full((len(prepared), lengths.max()), self.pad_id, np.int64)
+        for row, ids, length in zip(padded, prepared, lengths, strict=True):
+            row[: length - 1], row[length - 1] = ids[: length - 1], ids[-1]
+        mask = (np.arange(lengths.max()) < lengths[:, None]).astype(np.int64)
+        return {"input_ids": torch.from_numpy(padded), "attention_mask": torch.from_numpy(mask)}
+
+    def arguments(
+        self, input_ids: object, attention_mask: object = None, token_type_ids: object = None
+    ) -> Batch:
+        """The original model's tensors, checked."""
+        ids = torch.as_tensor(input_ids)
+        mask = ids != self.pad_id if attention_mask is None else torch.as_tensor(attention_mask)
+        if ids.ndim != 2 or ids.is_floating_point() or mask.shape != ids.shape:
+            raise DataError(
+                "give integer input_ids and an attention_mask of one shape, (batch, length), or use predict()"
+            )
+        # NumPy, since PyTorch's threads would go on spinning beside those of another runtime.
+        values, lengths = ids.numpy(force=True), (mask.numpy(force=True) > 0).sum(1)
+        if len(ids) and not (lengths.min() > 0 and lengths.max() <= self.positions):
+            raise DataError(
+                f"each text must have from 1 to {self.positions} tokens; truncate when tokenising"
+            )
+        if len(ids) and not (values.min() >= 0 and values.max() < self.vocabulary):
+            raise DataError(
+                f"input_ids must be from 0 to {self.vocabulary - 1}; use the model's own tokenizer"
+            )
+        if token_type_ids is not None and torch.as_tensor(token_type_ids).any():
+            raise DataError("token_type_ids mark a pair of texts, which is not supported; give single texts")
+        return {"input_ids": ids.long(), "attention_mask": mask.long()}

@@ -1,0 +1,96 @@
+"""Finding a model's folder, and downloading just the files of it that are needed."""
+
+import json
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+
+from lissom.errors import LissomError, ModelError, OptionError, first_line
+from lissom.families import from_timm, sentence
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except LissomError:
+        raise
+    except hub.errors.GatedRepoError as error:
+        raise ModelError(f"{name} is gated; accept its terms on the Hub, then run `hf auth login`") from error
+    except hub.errors.RevisionNotFoundError as error:
+        raise ModelError(f"{name} has no such revision; check --revision") from error
+    except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError) as error:
+        raise ModelError(
+            f"{name} is not a folder, a timm name or a model on the Hub; check its spelling"
+        ) from error
+    except (hub.errors.LocalEntryNotFoundError, hub.errors.HfHubHTTPError) as error:
+        raise ModelError(
+            f"{name} is not on this machine and cannot be downloaded; check its spelling and the network"
+        ) from error
+    except pickle.UnpicklingError as error:
+        raise ModelError(f"{name} is not a file of plain tensors; save the model's state_dict()") from error
+    except Exception as error:  # a bad checkpoint can raise anything, from deep in another library
+        raise ModelError(f"cannot load {name}: {first_line(error)}") from error
+
+
+@dataclass(frozen=True)
+class Place:
+    """A local folder, or the cache's copy of one commit of a repository."""
+
+    folder: Path
+    repository: str | None = None
+
+    @classmethod
+    def of(cls, name: str, revision: str | None = None) -> "Place":
+        if (folder := Path(name).expanduser()).is_dir():
+            if revision:
+                raise OptionError(f"--revision goes with a name on the Hub, and {name} is a folder")
+            return cls(folder)
+        repository = from_timm.hub_name(name) or name.removeprefix("hf-hub:").removeprefix("hf_hub:")
+        return cls(Path(hub.hf_hub_download(repository, "config.json", revision=revision)).parent, repository)
+
+    @property
+    def commit(self) -> str | None:
+        return self.folder.name if self.repository else None
+
+    @property
+    def config(self) -> dict[str, Any]:
+        if not (self.folder / "config.json").is_file():
+            raise ModelError(
+                f"{self.folder} has no config.json; give a model's folder, or a weights file with --arch"
+            )
+        return json.loads((self.folder / "config.json").read_bytes())
+
+    def fetch(self, file: str) -> bool:
+        """Whether the file is now in the folder."""
+        # The cache also remembers the files that a commit does not have.
+        if (
+            self.repository
+            and hub.try_to_load_from_cache(self.repository, file, revision=self.commit) is None
+        ):
+            with suppress(hub.errors.EntryNotFoundError):
+                hub.hf_hub_download(self.repository, file, revision=self.commit)
+        return (self.folder / file).exists()
+
+    def fetch_weights(self, subfolder: str = "") -> None:
+        names = [f"{subfolder}/{name}".lstrip("/") for name in from_timm.WEIGHT_FILES]
+        if self.repository and not any(map(self.fetch, names)):
+            raise ModelError(f"cannot download {' or '.join(names)} of {self.repository}; check the network")
+
+    def fetch_sentence_modules(self) -> bool:
+        """Whether this is a sentence-transformers model."""
+        if not self.fetch(sentence.MODULES_FILE):
+            return False
+        for file in sentence.SETTINGS_FILES:
+            self.fetch(file)
+        for kind, path in sentence.modules(self.folder):
+            if kind in ("Pooling", "Dense"):
+                self.fetch(f"{path}/config.json")
+            if kind == "Dense":
+                self.fetch_weights(path)
+        return True

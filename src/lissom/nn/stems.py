@@ -1,0 +1,58 @@
+"""From pixels or token ids to the tokens that enter the first block."""
+
+import torch
+from torch import Tensor, nn
+
+from lissom.nn.block import Layout
+from lissom.nn.packing import packing_of
+from lissom.nn.spec import EncoderSpec, PatchSpec, WordSpec
+
+
+class PatchStem(nn.Module):
+    """Patch embedding as a matrix product, which quantises and runs like every other linear layer."""
+
+    def __init__(self, spec: EncoderSpec, stem: PatchSpec) -> None:
+        super().__init__()
+        width, self.spec = spec.layers[0].width, stem
+        self.tracks_patches = spec.head.task == "tokens" and not stem.window
+        self.projection = nn.Linear(stem.patch_values, width)
+        self.positions = None if stem.window else nn.Parameter(torch.empty(stem.patches, width))
+        self.prefix = nn.Parameter(torch.empty(stem.prefix, width)) if stem.prefix else None
+        self.norm = nn.LayerNorm(width, spec.eps) if stem.norm else nn.Identity()
+
+    def forward(self, pixel_values: Tensor) -> tuple[Tensor, Layout]:
+        """(B, C, height, width) -> (B, prefix + patches, D)."""
+        spec, (rows, columns), (high, wide) = self.spec, self.spec.grid, self.spec.patch
+        if spec.margin is None:
+            covered = nn.functional.interpolate(pixel_values, spec.covered, mode="bilinear")
+        else:
+            top, left = spec.margin
+            covered = pixel_values[:, :, top : top + rows * high, left : left + columns * wide]
+        patches = covered.reshape(-1, spec.channels, rows, high, columns, wide).permute(0, 2, 4, 1, 3, 5)
+        x = self.projection(patches.reshape(-1, spec.patches, spec.patch_values))
+        if self.positions is not None:
+            x = x + self.positions
+        if self.prefix is not None:
+            x = torch.cat([self.prefix.expand(x.shape[0], -1, -1), x], 1)
+        homes = (
+            (torch.arange(spec.patches, device=x.device) + spec.prefix).expand(x.shape[0], -1)
+            if self.tracks_patches
+            else None
+        )
+        return self.norm(x), Layout(homes=homes)
+
+
+class WordStem(nn.Module):
+    def __init__(self, spec: EncoderSpec, stem: WordSpec) -> None:
+        super().__init__()
+        width = spec.layers[0].width
+        # Never trained: most words are not in the user's data, and must go on meaning what they did.
+        self.words = nn.Parameter(torch.empty(stem.vocabulary, width), requires_grad=False)
+        self.positions = nn.Parameter(torch.empty(stem.positions, width), requires_grad=False)
+        self.norm = nn.LayerNorm(width, spec.eps)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Layout]:
+        """(B, L) each -> (1, T, D)."""
+        text = packing_of(attention_mask > 0)
+        x = self.words[text.pack(input_ids)] + self.positions[text.pack(text.positions)]
+        return self.norm(x), Layout(text=text)

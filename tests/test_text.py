@@ -1,0 +1,212 @@
+"""Text models, from raw text and from files as people have them."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import sentence_transformers
+import torch
+import toys
+import transformers
+from sentence_transformers.sentence_transformer import modules
+
+import lissom
+from lissom.data.augment import augment
+from lissom.data.sources import Source
+from lissom.data.text_files import Columns
+from lissom.families.convert import convert
+from lissom.families.loading import Loader
+from lissom.slimming import search
+
+TEXTS = [*toys.sentences(11), "", "  W3 W4  ", " ".join(toys.WORDS[7:] * 2)]
+QUIET = {"quiet": True, "device": "cpu"}
+pytestmark = pytest.mark.filterwarnings("ignore:.*were truncated")
+
+
+def saved(model, folder):
+    model.save_pretrained(folder)
+    toys.tokenizer().save_pretrained(folder)
+    return folder
+
+
+def sentence_model(folder, pooling="mean", dense=False, include_prompt=True, **options):
+    body = modules.Transformer(str(saved(toys.upstream("bert").bert, folder / "body")), max_seq_length=24)
+    pool = modules.Pooling(32, pooling, include_prompt=include_prompt)
+    rest = [
+        modules.Dense(pool.get_embedding_dimension(), 12),
+        modules.Dense(12, 9, bias=False),
+        modules.Normalize(),
+    ]
+    return sentence_transformers.SentenceTransformer(
+        modules=[body, pool, *rest * dense], device="cpu", **options
+    )
+
+
+PROMPTED = {"prompts": {"question": "query : "}, "default_prompt_name": "question"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"pooling": "cls", "dense": True},
+        {"pooling": ("max", "mean_sqrt_len_tokens", "weightedmean"), **PROMPTED},
+        {"include_prompt": False, "dense": True, **PROMPTED},
+    ],
+)
+def test_an_embedder_equals_sentence_transformers_from_raw_text(options, tmp_path):
+    reference = sentence_model(tmp_path, **options)
+    reference.save(str(tmp_path / "model"))
+    expected = reference.encode(TEXTS)
+    for model in (tmp_path / "model", reference):
+        np.testing.assert_allclose(lissom.load(model).predict(TEXTS), expected, atol=2e-5)
+    original = Loader().load(tmp_path / "model")
+    batch = original.preprocessing.collate([*map(original.preprocessing.prepare, TEXTS)])
+    np.testing.assert_allclose(convert(original.anatomy)(**batch).detach(), expected, atol=5e-5)
+
+
+def test_a_prompt_is_chosen_by_name(tmp_path):
+    reference = sentence_model(tmp_path, prompts={"question": "query : "})
+    expected = reference.encode(TEXTS, prompt_name="question")
+    np.testing.assert_allclose(lissom.load(reference, prompt="question").predict(TEXTS), expected, atol=2e-5)
+
+
+def test_a_module_that_is_not_understood_is_named(tmp_path):
+    model = sentence_model(tmp_path)
+    model.append(modules.LayerNorm(32))
+    with pytest.raises(lissom.ModelError, match="LayerNorm"):
+        lissom.load(model)
+
+
+def test_a_classifier_equals_upstream_and_counts_what_it_truncates(tmp_path):
+    upstream = toys.upstream("bert")
+    model = lissom.load(saved(upstream, tmp_path))
+    tensors = toys.tokenizer()(TEXTS, padding=True, truncation=True, return_tensors="pt")
+    with pytest.warns(UserWarning, match=r"1 input\(s\) were truncated"):
+        np.testing.assert_allclose(model.predict(TEXTS), upstream(**tensors).logits.detach(), atol=2e-5)
+    torch.testing.assert_close(model(**tensors), upstream(**tensors).logits)
+    with pytest.raises(lissom.DataError, match="pair of texts"):
+        model(**toys.tokenizer()(["w1"], ["w2"], return_tensors="pt"))
+
+
+def test_a_missing_tokenizer_is_not_made_up(tmp_path):
+    toys.upstream("bert").save_pretrained(tmp_path)
+    with pytest.raises(lissom.OptionError, match="--tokenizer"):
+        lissom.load(tmp_path).predict("w1 w2")
+    assert lissom.load(tmp_path, tokenizer=toys.tokenizer()).predict("w1 w2").shape == (1, 5)
+
+
+def test_padding_on_either_side_changes_nothing():
+    model = toys.encoder("mpnet-embedder")
+    inputs = toys.inputs_for(model, 4)
+    padded = {name: torch.nn.functional.pad(x, (5, 3)) for name, x in inputs.items()}
+    torch.testing.assert_close(model(**padded), model(**inputs), atol=1e-5, rtol=0)
+
+
+def test_a_reworded_text_keeps_its_opening_and_closing_tokens():
+    batch = dict(
+        toys.tokenizer()(toys.sentences(64), padding=True, return_token_type_ids=False, return_tensors="pt")
+    )
+    view = augment(batch, np.random.default_rng(0))
+    assert 10 < (view["input_ids"] != batch["input_ids"]).any(1).sum() < 50
+    for ids, mask in zip(*view.values(), strict=True):
+        first, *words, last = ids[mask > 0].tolist()
+        assert (first, last) == (2, 3) and min(words) >= 7
+
+
+@pytest.mark.parametrize(
+    ("family", "measure", "column"),
+    [
+        ("bert", "agreement", "label"),
+        ("distilbert", "equal label sets", "labels"),
+        ("xlm-roberta", "correlation", "value"),
+    ],
+)
+def test_each_kind_of_head_is_slimmed_by_its_own_measure(family, measure, column, tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "_STINTS", search._STINTS[:1])
+    upstream = toys.upstream(family)
+    upstream.config.pad_token_id = 0
+    folder, texts = saved(upstream, tmp_path / "model"), toys.sentences(400)
+    result = lissom.slim(folder, [*texts, TEXTS[-1]], out=tmp_path / "out", min_agreement=85, **QUIET)
+    assert result.summary["quality"]["measure"] == measure and result.summary["quality"]["score"] >= 85
+    assert result.summary["data"]["truncated"] == 1
+    table = lissom.run(tmp_path / "out", "w1 w2", TEXTS[-1])
+    assert column in table and table["truncated"].tolist() == [False, True]
+    assert lissom.compare(folder, tmp_path / "out", data=toys.sentences(200, seed=1)).table.iloc[1, 2] > 70
+
+
+def test_an_embedder_keeps_its_index_and_its_folder_stands_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "_STINTS", search._STINTS[:1])
+    reference, out = sentence_model(tmp_path, dense=True), tmp_path / "out"
+    summary = lissom.slim(
+        reference, toys.sentences(400), out=out, keep_index=True, min_agreement=80, **QUIET
+    ).summary
+    assert summary["quality"]["score"] == summary["quality"]["recall"]["value"] >= 80
+    model = lissom.load(out)
+    tensors = transformers.AutoTokenizer.from_pretrained(out)(
+        TEXTS, padding=True, truncation=True, return_tensors="pt"
+    )
+    vectors = model.predict(TEXTS)
+    np.testing.assert_allclose(model(**tensors), vectors, atol=0.05)
+    assert (vectors * reference.encode(TEXTS)).sum(1).mean() > 0.95 and model.labels == []
+    for name in ("v.csv", "v.jsonl"):
+        lissom.run(out, TEXTS, out=tmp_path / name)
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "v.csv").filter(like="embedding_"), vectors, atol=1e-6)
+    rows = map(json.loads, (tmp_path / "v.jsonl").read_text().splitlines())
+    np.testing.assert_allclose([row["embedding"] for row in rows], vectors, atol=1e-6)
+
+
+ROWS = [("NA", "good"), ('say "hi", twice', "bad"), ("007", None), ("two\nlines é", "good")]
+
+
+def read(path, **columns):
+    return [(example.fetch(), example.label) for example in Source(Columns(**columns)).read(path)]
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("a.csv", lambda table, path: table.to_csv(path, index=False)),
+        (
+            "a.CSV",
+            lambda table, path: table.to_csv(path, sep=";", encoding="utf-8-sig", lineterminator="\r\n"),
+        ),
+        (
+            "a.csv",
+            lambda table, path: (
+                table.rename(columns=str.title).reindex([0, 9, 1, 2, 3]).to_csv(path, index=False)
+            ),
+        ),
+        ("a.tsv", lambda table, path: table.to_csv(path, sep="\t", index=False)),
+        ("a.jsonl", lambda table, path: table.to_json(path, orient="records", lines=True)),
+        ("a.parquet", lambda table, path: table.to_parquet(path)),
+    ],
+)
+def test_every_kind_of_table_gives_the_same_rows(name, write, tmp_path):
+    table = pd.DataFrame(ROWS, columns=["text", "label"])
+    write(table, tmp_path / name)
+    assert read(tmp_path / name) == read(table) == read((table["text"], table["label"])) == ROWS
+
+
+def test_lines_and_folders_of_text(tmp_path):
+    (tmp_path / "good").mkdir()
+    (tmp_path / "good" / "a.txt").write_bytes("\ufeffone\r\n\r\ntwo\u2028too\r\n".encode())
+    assert read(tmp_path / "good" / "a.txt") == [("one", None), ("two\u2028too", None)]
+    assert read(tmp_path) == [("one\n\ntwo\u2028too\n", "good")]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"sentence,label\nhi,a\n", "no column 'text'.*--text-column"),
+        (b"text,label\nhi, there,a\n", "line 2 has more cells"),
+        (b'text,label\n"hi,a\nho,b\n', "cannot read"),
+        ("text\ncafé\n".encode("cp1252"), "UTF-8"),
+        ("text\nhi\n".encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_a_table_that_could_be_misread_is_refused(content, message, tmp_path):
+    (tmp_path / "a.csv").write_bytes(content)
+    with pytest.raises(lissom.DataError, match=message):
+        read(tmp_path / "a.csv")
