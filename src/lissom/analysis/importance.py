@@ -21,6 +21,9 @@ class Usage:
 
     fisher: Tensor  # (units,) estimated divergence without each unit
     whole: float  # the same, without all of them
+    pull: (
+        Tensor  # (channels,) the squared gradient at each of those inputs, summed over tokens, for one input
+    )
     gram: Tensor  # (channels + 1, channels + 1) summed products of those inputs and a constant one
 
 
@@ -37,7 +40,11 @@ def sensitivities(
     gradients = torch.autograd.grad(total, [output for _, output in seen.values()], materialize_grads=True)
     for (name, (x, _)), gradient in zip(seen.items(), gradients, strict=True):
         shape = (-1, 1) if "input_ids" in batch else x.shape[:2]
-        yield name, x.detach().float().reshape(*shape, x.shape[2]), gradient.float().reshape(*shape, gradient.shape[2])
+        yield (
+            name,
+            x.detach().float().reshape(*shape, x.shape[2]),
+            gradient.float().reshape(*shape, gradient.shape[2]),
+        )
 
 
 def measure_usage(anatomy: Anatomy, probe: OutputProbe, batches: Iterable[Batch]) -> dict[str, Usage]:
@@ -47,13 +54,20 @@ def measure_usage(anatomy: Anatomy, probe: OutputProbe, batches: Iterable[Batch]
     for batch in batches:
         inputs += batch_size(batch)
         for name, x, gradient in sensitivities(layers, probe, batch):
-            by_channel = (x * (gradient @ layers[name].weight.detach())).sum(1)
+            pull = gradient @ layers[name].weight.detach()
+            by_channel = (x * pull).sum(1)
             by_unit = by_channel.unflatten(1, (-1, anatomy.sublayers[name].unit_width)).sum(2)
             rows, total = nn.functional.pad(x.flatten(0, 1), (0, 1), value=1.0), sums[name]
             total["fisher"] = total["fisher"] + by_unit.square().sum(0)
             total["whole"] = total["whole"] + by_unit.sum(1).square().sum()
+            total["pull"] = total["pull"] + pull.square().sum((0, 1))
             total["gram"] = total["gram"] + rows.T @ rows
     return {
-        name: Usage(total["fisher"].cpu() / inputs, float(total["whole"]) / inputs, total["gram"].cpu())
+        name: Usage(
+            total["fisher"].cpu() / inputs,
+            float(total["whole"]) / inputs,
+            total["pull"].cpu() / inputs,
+            total["gram"].cpu(),
+        )
         for name, total in sums.items()
     }

@@ -7,6 +7,8 @@ from torch import Tensor
 
 # Added to an attention logit, it leaves a weight of exactly zero, and still fits half precision.
 HIDDEN = -1e4
+# A runtime builds new kernels for each T that it meets, so T is rounded up by repeating a few tokens.
+_MULTIPLE = 16
 
 
 class Packing(NamedTuple):
@@ -30,18 +32,22 @@ class Packing(NamedTuple):
         return lengths.cumsum(0) - lengths
 
 
-def packing_of(mask: Tensor, positions: Tensor | None = None) -> Packing:
+def packing_of(mask: Tensor, positions: Tensor | None = None, multiple: int = _MULTIPLE) -> Packing:
     if positions is None:
         positions = (mask.long().cumsum(1) - 1).clamp_min(0)
     slots = (mask.flatten().long().cumsum(0) - 1).clamp_min(0).reshape(mask.shape)
-    return Packing(mask, positions, mask.flatten().nonzero()[:, 0], slots)
+    rows = mask.flatten().nonzero()[:, 0]
+    if multiple > 1:
+        filled = torch.arange((rows.shape[0] + multiple - 1) // multiple * multiple, device=rows.device)
+        rows = rows[filled % rows.shape[0]]
+    return Packing(mask, positions, rows, slots)
 
 
 def narrowed(packing: Packing, percent: int, scores: Tensor | None) -> Packing:
     """Keeps the class token and, by `scores` (B, L), the best `percent` of each text's own length."""
     first = packing.mask & (packing.positions == 0)
     if scores is None:
-        return packing_of(first, packing.positions)
+        return packing_of(first, packing.positions, multiple=1)
     others = packing.mask & ~first
     scores = torch.where(others, scores, -1)
     ahead = (scores[:, None, :] > scores[:, :, None]).long().sum(2)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,89 +15,91 @@ from lissom.slimming.survey import Survey
 from lissom.slimming.tokens import MAX_STRENGTH, Schedule, methods, without_unused
 from lissom.slimming.width import with_widths
 
-RESOLUTION, TOKENS, WIDTH = range(3)
-
 _STRENGTHS = np.linspace(0.2, MAX_STRENGTH, 30)
-_PRICES = 64
+# From a price of time at which nothing is cut to one at which nearly everything is.
+_PRICES = np.concatenate([[0], np.geomspace(0.01, 100, 93), [1e3, 1e6]])
 # Kernels work in tiles, and a width that does not fill them can be slower than a wider one.
 _TILE = 64
-# Harms compound: together they are worse than their sum, if not as bad as errors that all point one way.
+# Harms compound: together they are worse than their sum, if better than errors that all point one way.
 _COMPOUNDING = 0.75
 
 
-def combined(harms: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The divergence (...) of levers used together, from the harm of each (..., 3) and how much of it lasts."""
-    return ((harms * weights) ** _COMPOUNDING).sum(-1) ** (1 / _COMPOUNDING)
+class Mix(NamedTuple):
+    """How much of each lever's harm is taken to outlast recovery, beside the others'."""
+
+    resolution: float = 1
+    tokens: float = 1
+    heads: float = 1
+    neurons: float = 1
 
 
 @dataclass(frozen=True)
-class Dish:
+class Option:
     """One combination."""
 
     shape: Shape
     ms: float
-    harms: np.ndarray  # (3,) by lever
+    divergence: float
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    """What is known of the levers before any recovery."""
+
+    original: EncoderSpec
+    survey: Survey
+    time: cost.TimeModel
+    size: cost.SizeModel
+    by_size: bool
 
 
 class Menu:
     """The shapes that a model of the `parent` shape can be cut to. Token counts are free to rise again."""
 
-    def __init__(
-        self,
-        original: EncoderSpec,
-        parent: Shape,
-        survey: Survey,
-        time: cost.TimeModel,
-        size: cost.SizeModel,
-        by_size: bool,
-    ) -> None:
-        most = cost.units_of(parent.applied_to(original))
-        self._settings = list(_settings(original, parent, survey))
-        choices = [self._choices(harm, units) for harm, units in zip(survey.units, most, strict=True)]
-        prices, everything, rows = self._prices(survey), cost.units_of(original), []
+    def __init__(self, knowledge: Knowledge, parent: Shape, mix: Mix) -> None:
+        original, survey = knowledge.original, knowledge.survey
+        most, everything = cost.units_of(parent.applied_to(original)), cost.units_of(original)
+        harms = [harm * (mix.heads, mix.neurons)[place % 2] for place, harm in enumerate(survey.units)]
+        prices = _PRICES * (sum(harm[len(harm) // 2] for harm in harms if len(harm) > 1) + 1e-30)
+        self._settings, rows = list(_settings(original, parent, survey)), []
         for lowered, schedule in self._settings:
             spec = _spec(lowered, schedule, most)
-            ms, parameters = time(spec), size(spec)
-            tariff = parameters if by_size else ms
-            # At each price, every sublayer keeps the units whose worth covers their share of the cost.
-            rates, kept = prices[:, None] / tariff(everything), []
-            for harm, counts, each in zip(survey.units, choices, tariff.per_unit, strict=True):
-                kept.append(
-                    counts[
-                        (harm[counts] + rates * (each * counts + tariff.per_sublayer * (counts > 0))).argmin(
-                            1
-                        )
-                    ]
-                )
-            units, harms = np.stack(kept, axis=1), np.zeros((len(prices), 3))
-            harms[:, RESOLUTION] = survey.resolution(math.log(original.stem.patches / spec.stem.patches))
-            if schedule.strength:
-                harms[:, TOKENS] = survey.tokens[schedule.method, schedule.stride](schedule.strength)
-            harms[:, WIDTH] = sum(harm[counts] for harm, counts in zip(survey.units, kept, strict=True))
+            ms, parameters = knowledge.time(spec), knowledge.size(spec)
+            tariff = parameters if knowledge.by_size else ms
+            units = _allocate(harms, most, tariff, prices / tariff(everything))
+            by_lever = [
+                mix.resolution * survey.resolution(math.log(original.stem.patches / spec.stem.patches)),
+                mix.tokens * survey.tokens[schedule.method, schedule.stride](schedule.strength)
+                if schedule.strength
+                else 0,
+                sum(harm[counts] for harm, counts in zip(harms, units.T, strict=True)),
+            ]
+            divergence = sum(harm**_COMPOUNDING for harm in by_lever) ** (1 / _COMPOUNDING)
             # Other token counts need no new training; anything else does.
             pooled = [layer.pooled for layer in spec.layers] == [layer.pooled for layer in parent.layers]
             same = (units == most).all(1) & (spec.stem.grid == parent.grid and pooled)
-            rows.append((units, ms(units), parameters(units), harms, same))
-        self._units, self.ms, self.parameters, self.harms, self.same_weights = map(
+            rows.append((units, ms(units), parameters(units), divergence, same))
+        self._units, self.ms, self.parameters, self.divergence, self.same_weights = map(
             np.concatenate, zip(*rows, strict=True)
         )
 
-    @staticmethod
-    def _choices(harm: np.ndarray, most: int) -> np.ndarray:
-        """Unit counts, the largest first so that a tie keeps more."""
-        full = len(harm) - 1
-        step = _TILE if full >= 6 * _TILE else 1 if full <= 32 else 8
-        return np.array([most, *reversed(range(0, most, step))])
+    def option(self, index: int) -> Option:
+        shape = Shape.of(_spec(*self._settings[index // len(_PRICES)], self._units[index]))
+        return Option(shape, float(self.ms[index]), float(self.divergence[index]))
 
-    @staticmethod
-    def _prices(survey: Survey) -> np.ndarray:
-        """From one at which nothing is cut to one at which nearly everything is."""
-        typical = sum(harm[len(harm) // 2] for harm in survey.units if len(harm) > 1) + 1e-30
-        return typical * np.concatenate([[0], np.geomspace(0.02, 100, _PRICES - 3), [1e3, 1e6]])
 
-    def dish(self, index: int) -> Dish:
-        shape = Shape.of(_spec(*self._settings[index // _PRICES], self._units[index]))
-        return Dish(shape, float(self.ms[index]), self.harms[index])
+def _allocate(
+    harms: list[np.ndarray], most: np.ndarray, tariff: cost.Tariff, prices: np.ndarray
+) -> np.ndarray:
+    """The units (prices, sublayers) that are worth their cost at each price."""
+    kept = []
+    for harm, limit, each in zip(harms, most, tariff.per_unit, strict=True):
+        step = _TILE if len(harm) > 6 * _TILE else 8 if len(harm) > 33 else 1
+        # The largest comes first, so that a tie keeps more.
+        counts = np.array([limit, *reversed(range(0, limit, step))])
+        bills = prices[:, None] * (each * counts + tariff.per_sublayer * (counts > 0))
+        kept.append(counts[(harm[counts] + bills).argmin(1)])
+    return np.stack(kept, axis=1)
 
 
 def _settings(original: EncoderSpec, parent: Shape, survey: Survey) -> Iterator[tuple[EncoderSpec, Schedule]]:

@@ -8,24 +8,24 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
-from lissom.errors import BudgetError
-from lissom.nn import Encoder
 from lissom.runtime import backends
 from lissom.runtime.selection import Probe, race
 from lissom.slimming import cost, survey
 from lissom.slimming.candidate import Candidate, evaluate
+from lissom.slimming.chooser import Calibration, Chooser, at_most
 from lissom.slimming.clock import Clock
 from lissom.slimming.goal import Goal
-from lissom.slimming.menu import Dish, Menu, combined
+from lissom.slimming.menu import Knowledge, Menu, Mix, Option
 from lissom.slimming.plan import Shape, describe
 from lissom.slimming.tokens import skip_unused
 from lissom.slimming.workshop import Draft, Workshop
 
-# How much of each lever's harm is taken to outlast recovery, in the mixes that are tried.
-_MIXES = np.array([[1, 1, 1], [0.3, 1, 1], [1, 0.3, 1], [1, 1, 0.3]])
+_RIVAL_MIXES = (Mix(resolution=0.3), Mix(neurons=0.3), Mix(heads=0.3), Mix(tokens=0.3))
+# Until it is measured, recovery is expected to leave this share of a cut's divergence.
 _LASTING = 0.45
 # Near a budget, a hundredth off the time costs about this many hundredths more divergence.
 _ELASTICITY = 2.5
@@ -45,11 +45,10 @@ _STINTS = (Stint(3), Stint(4), Stint(2, fallback=True), Stint(4), Stint(0), Stin
 
 @dataclass(frozen=True)
 class Foothold:
-    """A recovered model, with how the menu's guesses about it compare with what was measured."""
+    """The recovered model that the next round starts from."""
 
     draft: Draft
-    dish: Dish
-    candidate: Candidate
+    known: Calibration
 
 
 class Search:
@@ -57,10 +56,9 @@ class Search:
         """`reserve` seconds of the clock are left for checking and saving the result."""
         self.workshop, self.goal, self.clock, self.job = workshop, goal, clock, workshop.job
         self.candidates: list[Candidate] = []
-        self._reserve, self._runtime, self._int8 = reserve, workshop.job.baseline.runtime, False
-        self._mix, self._size = _MIXES[0], cost.SizeModel(self.job.encoder)
-        self._candidate_seconds = self.job.baseline.seconds
-        self._step_seconds_per_ms = 0.0
+        self._chooser, self._reserve, self._mix = Chooser(self.job, goal), reserve, Mix()
+        self._runtime, self._int8 = self.job.baseline.runtime, False
+        self._candidate_seconds, self._step_seconds_per_ms = self.job.baseline.seconds, 0.0
 
     @property
     def _left(self) -> float:
@@ -68,25 +66,22 @@ class Search:
 
     def run(self) -> None:
         """Adds to `candidates` as it goes, so that it can be interrupted at any point."""
-        uncut = self._measure_uncut()
+        job, uncut = self.job, self._measure_uncut()
         if self.goal.allowed is None and any(self._pressure(candidate) <= 1 for candidate in self.candidates):
             return
-        if self._left < 3 * self.job.baseline.seconds:
+        if self._left < 3 * job.baseline.seconds:
             return
         self.clock.announce("Timing the levers")
-        self._time = cost.measure(self.workshop, self._runtime, self._int8, uncut.ms)
+        time = cost.measure(self.workshop, self._runtime, self._int8, uncut.ms)
         self.clock.announce("Measuring what each lever costs in quality")
-        inputs = int(
-            np.clip(
-                1000 * 0.08 * self._left / survey.EVALUATIONS / self.job.baseline.teacher_ms,
-                16,
-                192 * self.workshop.lightness,
-            )
+        affordable = 1000 * 0.08 * self._left / survey.EVALUATIONS / job.baseline.teacher_ms
+        harms = survey.survey(self.workshop, int(np.clip(affordable, 16, 128 * self.workshop.lightness)))
+        knowledge = Knowledge(
+            job.encoder.spec, harms, time, cost.SizeModel(job.encoder), bool(self.goal.size)
         )
-        self._survey = survey.survey(self.workshop, self.goal, inputs)
-        self._full_menu = self._menu(self.workshop.original)
-        self._refuse_out_of_reach()
-        foothold = self._try_mixes()
+        self._menus = cache(lambda shape, mix: Menu(knowledge, shape, mix))
+        self._chooser.refuse_out_of_reach(self._menu(self.workshop.original, Mix()))
+        foothold = self._try_mixes(self._first_guess(uncut))
         for place, stint in enumerate(_STINTS):
             if self._left < self._candidate_seconds:
                 break
@@ -124,129 +119,112 @@ class Search:
     def _pressure(self, candidate: Candidate) -> float:
         return float(self.goal.pressure(candidate.speedup, candidate.size, candidate.strain))
 
-    def _menu(self, parent: Draft) -> Menu:
-        by_size = bool(self.goal.size)
-        return Menu(
-            self.job.encoder.spec, Shape.of(parent.model.spec), self._survey, self._time, self._size, by_size
-        )
+    def _menu(self, parent: Draft, mix: Mix) -> Menu:
+        return self._menus(Shape.of(parent.model.spec), mix)
 
-    def _refuse_out_of_reach(self) -> None:
-        menu, goal = self._full_menu, self.goal
-        fastest = self.job.baseline.upstream_ms / menu.ms.min()
-        smallest = menu.parameters.min() / self.job.encoder.parameter_count
-        if goal.speedup and goal.speedup > fastest:
-            raise BudgetError(
-                f"--speedup {goal.speedup:g} is out of reach: cutting all it can would give about {fastest:.0f}x; ask for less"
-            )
-        if goal.size and goal.size < smallest:
-            raise BudgetError(
-                f"--size {goal.size:g} is out of reach: cutting all it can leaves {smallest:.3f}; ask for more"
-            )
+    def _first_guess(self, uncut: Candidate) -> Option:
+        """Where to start, by how combined cuts do before any recovery."""
+        workshop, split = self.workshop, self.job.search
+        menu = self._menu(workshop.original, Mix())
+        option = at_most(menu, uncut.ms / 2)
+        if self.goal.allowed is None:
+            return self._chooser.rival(menu, option)
+        for _ in range(2):
+            outputs = workshop.outputs(workshop.cut(workshop.original.model, option.shape), split.pool)
+            strain = self.goal.strain(outputs, split) * _LASTING**self.job.judge.power
+            option, _ = self._chooser.choose(menu, Calibration(option, option.ms, strain), 1)
+        return option
 
-    def _choose(
-        self,
-        menu: Menu,
-        mix: np.ndarray,
-        limit: float,
-        known: Foothold | None,
-        among: np.ndarray | bool = True,
-    ) -> tuple[Dish, float]:
-        """The best dish whose expected pressure is within `limit`, and its cost; failing that, the nearest."""
-        ms, divergence = menu.ms, combined(menu.harms, mix)
-        strain = self._survey.strain_rate * (_LASTING * divergence) ** self.job.judge.power
-        if known:
-            floor = 0.05 * float(combined(known.dish.harms, mix)) + 1e-12
-            relative = (divergence + floor) / (combined(known.dish.harms, mix) + floor)
-            ms, strain = (
-                ms * known.candidate.ms / known.dish.ms,
-                known.candidate.strain * relative**self.job.judge.power,
-            )
-        speedup = self.job.baseline.upstream_ms / ms
-        size = menu.parameters / self.job.encoder.parameter_count
-        pressure = np.where(among, self.goal.pressure(speedup, size, strain), np.inf)
-        costs = np.where(pressure <= limit, self.goal.cost(speedup, divergence), np.inf)
-        index = int(costs.argmin() if np.isfinite(costs).any() else pressure.argmin())
-        return menu.dish(index), float(costs[index])
-
-    def _recover(self, parent: Draft, dish: Dish, steps: int) -> Draft:
+    def _recover(self, parent: Draft, option: Option, steps: int) -> Draft:
         def stop(step: int) -> bool:
-            self.clock.announce(f"Recovering: {self._describe(dish)} (step {step + 1} of {steps})")
+            self.clock.announce(f"Recovering: {self._describe(option)} (step {step + 1} of {steps})")
             return self._left < self._candidate_seconds
 
         started = self.clock.elapsed
-        draft = self.workshop.advance(parent, dish.shape, steps, stop)
+        draft = self.workshop.advance(parent, option.shape, steps, stop)
         if taken := draft.rounds[-1].taken:
-            self._step_seconds_per_ms = (self.clock.elapsed - started) / taken / dish.ms
+            self._step_seconds_per_ms = (self.clock.elapsed - started) / taken / option.ms
         return draft
 
-    def _steps(self, stint: Stint, dish: Dish, seconds: float) -> int:
+    def _steps(self, stint: Stint, option: Option, seconds: float) -> int:
         # Before any step has been timed: the teacher's pass, and three of the student's in PyTorch.
-        guess = self.workshop.step_inputs * (self.job.baseline.teacher_ms + 10 * dish.ms) / 1000
-        step_seconds = self._step_seconds_per_ms * dish.ms or guess
+        guess = self.workshop.step_inputs * (self.job.baseline.teacher_ms + 10 * option.ms) / 1000
+        step_seconds = self._step_seconds_per_ms * option.ms or guess
         wanted = stint.epochs * max(len(self.job.train.pool), 400) / self.workshop.step_inputs
         return max(0, math.floor(min(wanted, seconds / step_seconds)))
 
-    def _describe(self, dish: Dish) -> str:
-        return describe(dish.shape.applied_to(self.job.encoder.spec), self.job.encoder.spec)
+    def _describe(self, option: Option) -> str:
+        return describe(option.shape.applied_to(self.job.encoder.spec), self.job.encoder.spec)
 
-    def _try_mixes(self) -> Foothold:
-        menu, original = self._full_menu, self.workshop.original
-        first, _ = self._choose(menu, _MIXES[0], 1, None)
-        dishes = {first.shape: (first, _MIXES[0])}
-        for mix in _MIXES[1:] if self._left > 12 * self._candidate_seconds else ():
-            if self.goal.allowed is None:
-                dish, _ = self._choose(menu, mix, 1, None)
-            else:
-                dish = menu.dish(
-                    int(np.where(menu.ms <= first.ms, combined(menu.harms, mix), np.inf).argmin())
-                )
-            dishes.setdefault(dish.shape, (dish, mix))
-        steps = self._steps(_TRIAL, first, 0.06 * self._left)
-        best: tuple[float, Draft, Dish] | None = None
-        for dish, mix in dishes.values():
+    def _try_mixes(self, first: Option) -> Foothold:
+        """Recovery changes which levers are best, so a few mixes are each given a little of it."""
+        original = self.workshop.original
+        trials = {Mix(): first}
+        for mix in _RIVAL_MIXES if self._left > 12 * self._candidate_seconds else ():
+            rival = self._chooser.rival(self._menu(original, mix), first)
+            if all(_differ(rival.shape, other.shape) for other in trials.values()):
+                trials[mix] = rival
+        steps = self._steps(_TRIAL, first, 0.05 * self._left)
+        best: tuple[float, Draft] | None = None
+        for mix, option in trials.items():
             if best and self._left < 4 * self._candidate_seconds:
                 break
-            draft = self._recover(original, dish, steps)
-            score = self.workshop.divergence(draft.model) * (
-                dish.ms**_ELASTICITY if self.goal.allowed is not None else 1
+            draft = self._recover(original, option, steps)
+            score = self.workshop.divergence(draft.model) * option.ms ** (
+                0 if self.goal.allowed is None else _ELASTICITY
             )
             if best is None or score < best[0]:
-                best, self._mix = (score, draft, dish), mix
+                best, self._mix = (score, draft), mix
         assert best
-        return self._finish(*best[1:])
+        return self._finish(best[1], trials[self._mix])
 
     def _advance(self, foothold: Foothold, stint: Stint, remaining: tuple[Stint, ...]) -> Foothold:
         limit = self.goal.fallback_pressure if stint.fallback else 0.98
-        menu, parent = self._menu(foothold.draft), foothold.draft
-        among = True if stint.epochs else menu.same_weights
-        dish, price = self._choose(menu, self._mix, limit, foothold, among)
+        parent, known = foothold.draft, foothold.known
+        menu = self._menu(parent, self._mix)
+        option, price = self._chooser.choose(menu, known, limit, True if stint.epochs else menu.same_weights)
         if stint.epochs:
             # Pixels and units that were cut cannot be had back, except by starting again.
-            fresh, fresh_price = self._choose(self._full_menu, self._mix, limit, foothold)
-            if fresh_price < 0.92 * price or price == math.inf:
-                dish, price, parent = fresh, fresh_price, self.workshop.original
-        if (stint.fallback or not stint.epochs) and not self._worth_making(dish, price, limit, foothold):
+            fresh, fresh_price = self._chooser.choose(
+                self._menu(self.workshop.original, self._mix), known, limit
+            )
+            if fresh_price < 0.9 * price or price == math.inf:
+                option, price, parent = fresh, fresh_price, self.workshop.original
+        optional = stint.fallback or not stint.epochs
+        if optional and (
+            option.shape == known.option.shape or self._served(price, limit if stint.fallback else 1)
+        ):
             return foothold
         spare = self._left - self._candidate_seconds * sum(bool(later.epochs) for later in remaining)
         seconds = spare * stint.epochs / (sum(later.epochs for later in remaining) or 1)
-        advanced = self._finish(self._recover(parent, dish, self._steps(stint, dish, seconds)), dish)
+        advanced = self._finish(self._recover(parent, option, self._steps(stint, option, seconds)), option)
         return foothold if stint.fallback else advanced
 
-    def _worth_making(self, dish: Dish, price: float, limit: float, foothold: Foothold) -> bool:
-        """Whether no candidate already serves as well as this one is expected to."""
-        if dish.shape == foothold.dish.shape:
-            return False
-        serving = [c for c in self.candidates if self._pressure(c) <= max(limit, 1 if limit > 0.9 else 0)]
-        if self.goal.allowed is None:
-            return not serving
-        return all(price < 0.96 / candidate.speedup for candidate in serving)
+    def _served(self, price: float, limit: float) -> bool:
+        """Whether a candidate within this pressure is already about as good as one of this cost."""
+        serving = [candidate for candidate in self.candidates if self._pressure(candidate) <= limit]
+        return any(self.goal.allowed is None or 0.96 / candidate.speedup < price for candidate in serving)
 
-    def _finish(self, draft: Draft, dish: Dish) -> Foothold:
-        self.clock.announce(f"Measuring: {self._describe(dish)}")
+    def _finish(self, draft: Draft, option: Option) -> Foothold:
+        self.clock.announce(f"Measuring: {self._describe(option)}")
         started = self.clock.elapsed
-        model: Encoder = self.workshop.quantise(draft.model) if self._int8 else draft.model
+        model = self.workshop.quantise(draft.model) if self._int8 else draft.model
         plan = self.job.plan(draft.rounds, self._int8)
         candidate = evaluate(self.workshop, self.goal, model, plan, self.workshop.start(model, self._runtime))
         self.candidates.append(candidate)
         self._candidate_seconds = self.clock.elapsed - started
-        return Foothold(draft, dish, candidate)
+        return Foothold(draft, Calibration(option, candidate.ms, candidate.strain))
+
+
+def _differ(one: Shape, other: Shape) -> bool:
+    """By enough that a short trial could tell them apart."""
+
+    def totals(shape: Shape) -> np.ndarray:
+        layers = shape.layers
+        depth = sum(index for index, layer in enumerate(layers) if layer.pooled)
+        fewest = min((layer.tokens for layer in layers if layer.tokens), default=math.prod(shape.grid))
+        return np.array(
+            [depth, fewest, sum(layer.heads for layer in layers), sum(layer.neurons for layer in layers)]
+        )
+
+    return one.grid != other.grid or not np.allclose(totals(one), totals(other), rtol=[0, 0.3, 0.1, 0.1])

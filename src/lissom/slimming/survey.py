@@ -8,7 +8,6 @@ import numpy as np
 from lissom.data import splits
 from lissom.nn import Encoder
 from lissom.slimming import width
-from lissom.slimming.goal import Goal
 from lissom.slimming.resolution import coarser_grids, lower_resolution
 from lissom.slimming.tokens import Method, Schedule, methods, reduce_tokens, skip_unused
 from lissom.slimming.workshop import Workshop
@@ -40,20 +39,16 @@ class Survey:
     resolution: Curve  # by the log of the fall in patches
     tokens: dict[tuple[Method, int], Curve]  # by the schedule's strength
     units: list[np.ndarray]  # for each sublayer, the divergence with 0, 1, 2, ... units left
-    strain_rate: float  # strain = strain_rate * divergence ** the judge's power
 
 
-def survey(workshop: Workshop, goal: Goal, inputs: int) -> Survey:
+def survey(workshop: Workshop, inputs: int) -> Survey:
     """Runs about EVALUATIONS cut models on `inputs` of the search split."""
     job, model = workshop.job, workshop.original.model
     sample = job.search.subset(splits.draw(job.search.strata, inputs, job.seed))
-    rates: list[float] = []
 
     def harm(cut: Encoder) -> float:
         outputs = workshop.outputs(skip_unused(cut), sample.pool)
-        divergence = max(float(job.judge.divergence(outputs, sample.outputs)), 1e-9)
-        rates.append(goal.strain(outputs, sample) / divergence**job.judge.power)
-        return divergence
+        return max(float(job.judge.divergence(outputs, sample.outputs)), 1e-9)
 
     stem = model.spec.stem
     coarser = coarser_grids(stem)[1:]
@@ -67,8 +62,8 @@ def survey(workshop: Workshop, goal: Goal, inputs: int) -> Survey:
         for style, strengths in _TOKEN_STYLES.items()
         if style[0] in methods(model.spec)
     }
-    units = _unit_harms(workshop, harm, removals=max(4, EVALUATIONS - len(rates) - 2))
-    return Survey(resolution, tokens, units, float(np.median(rates)))
+    spent = sum(len(curve.strengths) for curve in (resolution, *tokens.values()))
+    return Survey(resolution, tokens, _unit_harms(workshop, harm, removals=max(4, EVALUATIONS - spent - 2)))
 
 
 def _unit_harms(workshop: Workshop, harm: Callable[[Encoder], float], removals: int) -> list[np.ndarray]:
@@ -80,7 +75,7 @@ def _unit_harms(workshop: Workshop, harm: Callable[[Encoder], float], removals: 
         gains = {name: ranking.gains for name, ranking in rankings.items() if name.endswith(kind)}
         if not gains:
             continue
-        threshold = np.quantile(np.concatenate(list(gains.values())), 0.3)
+        threshold = np.quantile(np.concatenate(list(gains.values())), 0.4)
         counts = {name: max(1, int((gain > threshold).sum())) for name, gain in gains.items()}
         keep = {name: rankings[name].order[:count].tolist() for name, count in counts.items()}
         expected = sum(gains[name][count:].sum() for name, count in counts.items())

@@ -55,7 +55,9 @@ def rank(usage: Usage) -> Ranking:
     # Pivoted Cholesky takes, each time, the one with the most of that left.
     gram = (usage.gram.double() / usage.gram[-1, -1]).numpy()
     covariance = gram[:-1, :-1] - np.outer(gram[-1, :-1], gram[-1, :-1])
-    weight = np.sqrt(fisher / (gram.diagonal()[:-1] + 1e-30))
+    # A neuron that swamps a norm on a few tokens has no gradient there, yet cannot be spared.
+    # So it is also weighed by the gradient at it over all tokens.
+    weight = np.sqrt((fisher / (gram.diagonal()[:-1] + 1e-30) + usage.pull.double().numpy()) / 2)
     factor, pivots, independent, _ = lapack.dpstrf(covariance * np.outer(weight, weight))
     return Ranking(pivots - 1, np.where(np.arange(len(fisher)) < independent, factor.diagonal() ** 2, 0))
 
