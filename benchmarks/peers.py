@@ -68,7 +68,33 @@ def _openvino(
         request = openvino.Core().compile_model(file, "CPU", settings).create_infer_request()
         return lambda batch: request.infer(batch, share_inputs=True)[0]
 
-    return {name: start(file) for name, file in files.items()}
+    started = {name: start(file) for name, file in files.items()}
+    size = len(next(iter(calibration[0].values())))
+    if size % threads == 0 and threads > 1:
+        started["OpenVINO, NNCF int8, batch split"] = _split(
+            files["OpenVINO, NNCF int8"], size // threads, threads
+        )
+    return started
+
+
+def _split(file: Path, share: int, threads: int) -> Contender:
+    """Each core takes its own share of the batch: not OpenVINO's default, but what lissom may choose."""
+    model = openvino.Core().read_model(file)
+    model.reshape({port.any_name: [share, *list(port.partial_shape)[1:]] for port in model.inputs})
+    compiled = openvino.Core().compile_model(
+        model, "CPU", {"NUM_STREAMS": threads, "INFERENCE_NUM_THREADS": threads}
+    )
+    requests = [compiled.create_infer_request() for _ in range(threads)]
+
+    def run(batch: Arrays) -> np.ndarray:
+        shares = [{name: x[i * share : (i + 1) * share] for name, x in batch.items()} for i in range(threads)]
+        for request, own in zip(requests, shares, strict=True):
+            request.start_async(own, share_inputs=True)
+        for request in requests:
+            request.wait()
+        return np.concatenate([request.get_output_tensor().data for request in requests])
+
+    return run
 
 
 def peers(

@@ -6,8 +6,10 @@ import timm
 import torch
 import transformers
 from PIL import Image
+from sentence_transformers import SentenceTransformer
 
 import lissom
+from lissom.api import demo
 from lissom.families.convert import convert
 from lissom.families.loading import Loader
 
@@ -33,6 +35,29 @@ def test_a_converted_checkpoint_equals_upstream_from_a_photo(name):
     np.testing.assert_allclose(converted, upstream_logits(name, photo), atol=0.03 if name == VIT else 1e-4)
     assert original.classes.find("n02099601") == original.classes.find("golden_retriever") == 207
     assert len(original.revision) == 40
+
+
+@pytest.mark.parametrize("name", ["facebook/dinov2-small", "microsoft/swin-tiny-patch4-window7-224"])
+@torch.no_grad()
+def test_other_image_checkpoints_equal_upstream(name):
+    photo = Image.effect_mandelbrot((333, 250), (-2, -1, 1, 1), 40).convert("RGB")
+    original = Loader().load(name)
+    inputs = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")(photo, return_tensors="pt")
+    batch = original.preprocessing.collate([original.preprocessing.prepare(photo)])
+    upstream = type(original.anatomy.model).from_pretrained(name)(**inputs)
+    expected = upstream.logits if original.classes else upstream.pooler_output
+    np.testing.assert_allclose(convert(original.anatomy)(**batch), expected, atol=1e-3)
+
+
+@torch.no_grad()
+def test_the_demos_model_equals_sentence_transformers_on_the_demos_text():
+    texts = demo.docstring_summaries()
+    assert len(texts) > 2000
+    texts = [*texts[::100], " Ünï 日本語 🙂 ", " ".join(texts[:99])]
+    original = Loader().load(demo.MODEL)
+    batch = original.preprocessing.collate([*map(original.preprocessing.prepare, texts)])
+    expected = SentenceTransformer(demo.MODEL, device="cpu").encode(texts)
+    np.testing.assert_allclose(convert(original.anatomy)(**batch), expected, atol=1e-5)
 
 
 def test_a_short_run_on_real_photos(real_data):

@@ -150,7 +150,8 @@ def test_the_runtimes_leave_no_telemetry_identifier(slimmed, tmp_path):
     model = shutil.copytree(slimmed, tmp_path / "model")
     # The hook stands in for having no network: any connection from Python fails the run.
     code = (
-        "import os, sys; sys.addaudithook(lambda event, _: event in ('socket.connect', 'socket.getaddrinfo') and os._exit(9));"
+        "import os, sys; network = ('socket.connect', 'socket.getaddrinfo');"
+        "sys.addaudithook(lambda event, _: event in network and os._exit(9));"
         "import lissom; lissom.tune(sys.argv[1], device='cpu')"
     )
     subprocess.run(

@@ -7,11 +7,11 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lissom
 from lissom.data import sources, splits
-from lissom.data.batch import UnreadableError
 from lissom.data.images import ImagePreprocessing, open_image
 from lissom.data.labels import Classes
 from lissom.data.pool import Reader
 from lissom.data.sources import Source
+from lissom.errors import UnreadableError
 from lissom.families.from_timm import imagenet
 
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(256, size=(12, 20, 3), dtype=np.uint8))

@@ -81,7 +81,7 @@ def test_random_plans_survive_saving_and_export_with_any_batch_mates(family, int
     def onnx_alone(batch):
         return torch.tensor(session.run(None, {name: x.numpy() for name, x in batch.items()})[0])
 
-    openvino = saved.program.start(backends.Runtime("openvino", "fp32"), Workload.of(3, device="cpu"))
+    openvino = saved.program.start(backends.Runtime("openvino", "fp32", split=True), Workload.of(8, 2, "cpu"))
     for run in (onnx_alone, openvino, lambda batch: saved.encoder(**batch).detach()):
         for size in (1, 3, 8):
             outputs = backends.run_all(run, in_batches(inputs, size))
@@ -122,7 +122,7 @@ def test_the_tuned_runtime_is_trusted_only_on_its_own_machine(spare, monkeypatch
     assert lissom.load(spare).runtime == "PyTorch fp32" and len(started) == 1
     folder.write_tuning(spare, replace(tuning, machine={"cpu": "another"}))
     lissom.load(spare, device="cpu")
-    assert started[1:] == backends.available("cpu")
+    assert started[1:] == backends.available(Workload.of(device="cpu"))
 
 
 def edit(path, change):

@@ -15,6 +15,10 @@ class DataError(LissomError):
     """Inputs or labels cannot be used as given."""
 
 
+class UnreadableError(DataError):
+    """One input is broken. The others may still be used."""
+
+
 class OptionError(LissomError):
     """An option is out of range, or contradicts another."""
 

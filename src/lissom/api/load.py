@@ -96,7 +96,7 @@ def load(
     runtime: str | None = None,
     **overrides: Any,
 ) -> Model:
-    """A slimmed model on the fastest runtime that gives its right answers here, or any other MODEL in PyTorch.
+    """A slimmed model on the fastest runtime that answers rightly here, or any other MODEL in PyTorch.
 
     `runtime` limits the choice to "openvino", "onnxruntime" or "pytorch". `overrides` are `revision`,
     `arch`, `labels` and `output`; for photos `mean`, `std`, `resize`, `fit` and `interpolation`; and for

@@ -1,14 +1,8 @@
-"""What every kind of preprocessing makes, and how it says that an input is broken."""
+"""What every kind of preprocessing makes."""
 
 from torch import Tensor
 
-from lissom.errors import DataError
-
 Batch = dict[str, Tensor]  # a model's keyword arguments
-
-
-class UnreadableError(DataError):
-    """One input is broken. The others may still be used."""
 
 
 def batch_size(batch: Batch) -> int:

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from lissom.data.batch import Batch, UnreadableError
-from lissom.errors import DataError, OptionError, first_line
+from lissom.data.batch import Batch
+from lissom.errors import DataError, OptionError, UnreadableError, first_line
 
 Fit = Literal["crop", "squash", "pad"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]

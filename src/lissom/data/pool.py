@@ -11,11 +11,11 @@ from typing import Self
 import numpy as np
 import torch
 
-from lissom.data.batch import Batch, UnreadableError
+from lissom.data.batch import Batch
 from lissom.data.images import ImagePreprocessing
 from lissom.data.sources import Example
 from lissom.data.texts import TextPreprocessing
-from lissom.errors import DataError
+from lissom.errors import DataError, UnreadableError
 
 Preprocessing = ImagePreprocessing | TextPreprocessing
 Decoded = np.ndarray | UnreadableError

@@ -14,10 +14,9 @@ from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from lissom.data import folders, text_files
-from lissom.data.batch import UnreadableError
 from lissom.data.labels import NO_CLASS
 from lissom.data.text_files import Columns
-from lissom.errors import DataError, some
+from lissom.errors import DataError, UnreadableError, some
 
 Label = str | int | None
 

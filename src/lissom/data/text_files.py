@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lissom.data.batch import UnreadableError
-from lissom.errors import DataError, first_line, some
+from lissom.errors import DataError, UnreadableError, first_line, some
 
 TEXT_SUFFIXES = frozenset({".txt", ".text", ".md", ".rst"})
 TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".jsonl", ".ndjson", ".parquet"})

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
-from lissom.data.batch import Batch, UnreadableError
-from lissom.errors import DataError, OptionError
+from lissom.data.batch import Batch
+from lissom.errors import DataError, OptionError, UnreadableError
 
 MAX_CHARACTERS = 1_000_000
 
 
 @dataclass(frozen=True)
 class TextPreprocessing:
-    """Put `prompt` before the text, tokenise, and keep the first `max_length` tokens, the closing one included."""
+    """Put `prompt` before the text, tokenise, and keep `max_length` tokens, the closing one included."""
 
     max_length: int
     positions: int  # the most that the model can take
@@ -61,7 +61,7 @@ class TextPreprocessing:
         return tokenizer.to_str()
 
     def prepare(self, item: object) -> np.ndarray:
-        """A text, or its token ids with any padding -> ids (length,), over `max_length` if it is to be cut."""
+        """A text, or its padded token ids -> ids (length,), over `max_length` if it is to be cut."""
         if isinstance(item, str):
             try:
                 (self.prompt + item).encode()

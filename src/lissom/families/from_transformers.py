@@ -112,7 +112,7 @@ def image_preprocessing(folder: Path | None, stem: PatchSpec) -> ImagePreprocess
         processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
     if not type(processor).__name__.startswith(_PROCESSORS):
         raise ModelError(
-            f"the image processor {type(processor).__name__} is not supported; use that of {', '.join(_PROCESSORS)}"
+            f"the image processor {type(processor).__name__} is not supported; use the base model's"
         )
     resize = _size(processor.size) if processor.do_resize else stem.image
     size = _size(processor.crop_size) if getattr(processor, "do_center_crop", False) else resize
@@ -148,7 +148,7 @@ def text_preprocessing(folder: Path | None, tokenizer: Any, config: Any, stem: W
         backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         if backend.get_vocab_size() > stem.vocabulary:
             raise ModelError(
-                f"the tokenizer has {backend.get_vocab_size()} tokens and the model {stem.vocabulary}; give its own"
+                f"the tokenizer has more tokens than the model's {stem.vocabulary}; give the model's own"
             )
         if settings.lower_case:
             backend.normalizer = normalizers.Sequence(

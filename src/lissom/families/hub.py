@@ -3,7 +3,7 @@
 import json
 import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,15 +66,21 @@ class Place:
             )
         return json.loads((self.folder / "config.json").read_bytes())
 
-    def fetch(self, file: str) -> bool:
-        """Whether the file is now in the folder."""
+    def fetch(self, file: str, surely: bool = False) -> bool:
+        """Whether the file is now in the folder. To know `surely`, a Hub that cannot be asked is an error."""
         # The cache also remembers the files that a commit does not have.
         if (
             self.repository
             and hub.try_to_load_from_cache(self.repository, file, revision=self.commit) is None
         ):
-            with suppress(hub.errors.EntryNotFoundError):
+            try:
                 hub.hf_hub_download(self.repository, file, revision=self.commit)
+            except hub.errors.RemoteEntryNotFoundError:
+                pass
+            except hub.errors.LocalEntryNotFoundError as error:
+                # Mirrors answer "forbidden" for a file that they do not have.
+                if surely and getattr(getattr(error.__cause__, "response", None), "status_code", 0) != 403:
+                    raise
         return (self.folder / file).exists()
 
     def fetch_weights(self, subfolder: str = "") -> None:
@@ -82,15 +88,12 @@ class Place:
         if self.repository and not any(map(self.fetch, names)):
             raise ModelError(f"cannot download {' or '.join(names)} of {self.repository}; check the network")
 
-    def fetch_sentence_modules(self) -> bool:
-        """Whether this is a sentence-transformers model."""
-        if not self.fetch(sentence.MODULES_FILE):
-            return False
-        for file in sentence.SETTINGS_FILES:
-            self.fetch(file)
+    def fetch_sentence_modules(self) -> None:
+        """Without these a sentence-transformers model would still run, and give other embeddings."""
+        for file in sentence.SETTINGS_FILES if self.fetch(sentence.MODULES_FILE, surely=True) else ():
+            self.fetch(file, surely=True)
         for kind, path in sentence.modules(self.folder):
             if kind in ("Pooling", "Dense"):
                 self.fetch(f"{path}/config.json")
             if kind == "Dense":
                 self.fetch_weights(path)
-        return True

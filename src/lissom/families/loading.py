@@ -102,8 +102,9 @@ class Loader:
         if isinstance(stem, WordSpec):
             tokenizer = self.tokenizer
             named = Place.of(os.fspath(tokenizer)) if isinstance(tokenizer, str | os.PathLike) else None
-            for file in from_transformers.TOKENIZER_FILES if (named or place) else ():
-                (named or place).fetch(file)  # type: ignore[union-attr]
+            if source := named or place:
+                for file in from_transformers.TOKENIZER_FILES:
+                    source.fetch(file)
             if embeds and place:
                 place.fetch_sentence_modules()
             text = from_transformers.text_preprocessing(
@@ -121,7 +122,7 @@ class Loader:
         anatomy = anatomy_of(model, images.size)
         if getattr(anatomy.spec.stem, "image", None) != images.size:
             raise ModelError(
-                f"the image processor makes images of {images.size}, but the model takes {stem.image}; correct it"
+                f"its processor makes {images.size} pixels, but the model takes {stem.image}; correct it"
             )
         return anatomy, images, classes
 

@@ -64,7 +64,7 @@ def _pools(config: dict[str, Any]) -> tuple[Pool, ...]:
 
 
 def assemble(body: Any, folder: Path | None, prompt_tokens: int) -> SentenceModel:
-    """`body` with the modules that `folder` lists. With none, it is mean pooled, as sentence-transformers does."""
+    """`body` with the modules that `folder` lists. With none, it is mean pooled."""
     head, weights = HeadSpec("embedding", ("mean",), "none"), []
     for place, (kind, path) in enumerate(modules(folder) if folder else ()):
         assert folder

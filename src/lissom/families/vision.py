@@ -56,7 +56,7 @@ class VisionTable:
         )
         if self.window and any(side % self.window for grid in spec.grids for side in grid):
             raise ModelError(
-                f"windows of {self.window} do not tile every stage at {rows}x{columns} pixels; use a size that they do"
+                f"windows of {self.window} do not tile {rows}x{columns} pixels; use a size that they do"
             )
 
         def others() -> dict[str, Tensor]:

@@ -74,7 +74,7 @@ class Encoder(nn.Module):
         return self.readout(x, layout)
 
     def forward(self, *inputs: Tensor, **named: Tensor) -> Tensor:
-        """`pixel_values` (B, C, height, width), or `input_ids` and `attention_mask` (B, L) -> (B, outputs)."""
+        """`pixel_values` (B, C, H, W), or `input_ids` and `attention_mask` (B, L) -> (B, outputs)."""
         return self.head(self.features(*inputs, **named))
 
 

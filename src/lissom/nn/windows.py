@@ -8,7 +8,7 @@ _APART = -100.0
 
 
 def arrangement(grid: tuple[int, int], side: int, shift: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The order (W * S,) that puts tokens window by window, and the logits (W, 1, S, S) to add within each."""
+    """The order (W * S,) of the tokens window by window, and the logits (W, 1, S, S) to add in each."""
 
     def by_window(x: Tensor) -> Tensor:
         return (

@@ -75,7 +75,7 @@ class Classifier(Judge):
         return assess_answers(self.groups(outputs), self.groups(original), labels, self.names)
 
     def forecast(self, outputs: Tensor, original: Tensor, labels: np.ndarray | None) -> Forecast:
-        """Each decision is blurred, so that near misses count in part and one input cannot swing the result."""
+        """Each decision is blurred, so that near misses count in part and no one input swings it."""
         # A model that is only less sure of itself changes no answer.
         outputs = (
             outputs * (_margins(original).quantile(0.2) + 1e-9) / (_margins(outputs).quantile(0.2) + 1e-9)

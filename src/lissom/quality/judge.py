@@ -38,7 +38,7 @@ class Judge(ABC):
 
     @abstractmethod
     def probe(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
-        """A random scalar whose squared change, as one row of `outputs` moves, is on average the divergence."""
+        """A random scalar whose squared change, as one row moves, is on average that row's divergence."""
 
     @abstractmethod
     def assess(self, outputs: Tensor, original: Tensor, labels: np.ndarray | None) -> Quality: ...

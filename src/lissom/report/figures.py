@@ -36,7 +36,7 @@ def thumbnail(picture: Image.Image) -> str:
 def token_views(
     picture: Image.Image, masks: Mapping[int, np.ndarray], stem: PatchSpec
 ) -> list[tuple[str, str]]:
-    """Captions and pictures: a photo, then the same with the patches (rows, columns) that are gone faded out."""
+    """Captions and pictures: a photo, then the same faded outside some of the `masks` (rows, columns)."""
     if stem.margin is None:
         picture = picture.resize(stem.covered[::-1])
     views, layers = [("Input", thumbnail(picture))], list(masks)

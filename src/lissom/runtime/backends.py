@@ -1,19 +1,19 @@
 """One model, started on PyTorch, ONNX Runtime or OpenVINO."""
 
 import copy
-import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import cache, cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lissom.data.batch import Batch, batch_size
+from lissom.data.batch import Batch
 from lissom.nn import Encoder
+from lissom.runtime import openvino
 from lissom.runtime.export import to_onnx
 from lissom.runtime.workload import Workload, has_fast_bf16, torch_threads
 
@@ -30,30 +30,26 @@ class Runtime:
 
     backend: Literal["openvino", "onnxruntime", "pytorch"]
     precision: Precision
+    split: bool = False  # whether the cores each take their own share of a batch
 
     def title(self, int8: bool = False) -> str:
         mixed = "int8+" if int8 and self.backend != "pytorch" else ""
-        return f"{_TITLES[self.backend]} {mixed}{self.precision}"
+        return f"{_TITLES[self.backend]} {mixed}{self.precision}{' (batch split)' * self.split}"
 
 
 PYTORCH = Runtime("pytorch", "fp32")
 ONNX_RUNTIME = Runtime("onnxruntime", "fp32")
 
 
-@cache
-def _openvino() -> Any:
-    import openvino
-
-    return openvino.Core()
-
-
-def available(device: str) -> list[Runtime]:
-    """The runtimes that this machine has for a device, at the precisions that its hardware speeds up."""
-    runtimes = []
+def available(workload: Workload) -> list[Runtime]:
+    """The runtimes that this machine has, at the precisions that its hardware speeds up."""
+    runtimes, device = [], workload.device
     if device == "cpu" and find_spec("openvino"):
-        native = _openvino().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        native = openvino.core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         precisions: list[Precision] = ["bf16", "fp16", "fp32"]
         runtimes += [Runtime("openvino", name) for name in precisions if name.upper() in native]
+        if workload.streams > 1:
+            runtimes.insert(0, replace(runtimes[0], split=True))
     if device == "cpu" and find_spec("onnxruntime"):
         runtimes.append(ONNX_RUNTIME)
     if device != "cpu":
@@ -80,7 +76,11 @@ class Program:
 
     def start(self, runtime: Runtime, workload: Workload) -> Runner:
         if runtime.backend == "openvino":
-            return _OpenVino(self.onnx, runtime.precision, workload)
+            streams = workload.streams if runtime.split else 1
+            session = openvino.Session(
+                self.onnx, runtime.precision, workload.batch_size, workload.threads, streams
+            )
+            return lambda batch: torch.from_numpy(session(_arrays(batch)))
         if runtime.backend == "onnxruntime":
             return _onnx_runtime(self.onnx, workload)
         # PyTorch has no int8 kernels worth using here, so it runs the same weights in float.
@@ -126,42 +126,6 @@ def _onnx_runtime(graph: bytes, workload: Workload) -> Runner:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     return lambda batch: torch.from_numpy(session.run(None, _arrays(batch))[0])
-
-
-class _OpenVino:
-    """Fixed shapes run a tenth faster, so photos go through in full batches and then one by one."""
-
-    def __init__(self, graph: bytes, precision: Precision, workload: Workload) -> None:
-        self._graph, self._batch_size = graph, workload.batch_size
-        self._settings = {
-            "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_PRECISION_HINT": {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}[precision],
-            "INFERENCE_NUM_THREADS": workload.threads,
-        }
-        self._requests: dict[int | None, Any] = {}
-        self._lock = threading.Lock()
-
-    def _infer(self, arrays: dict[str, np.ndarray], size: int | None) -> np.ndarray:
-        with self._lock:
-            if size not in self._requests:
-                model = _openvino().read_model(self._graph)
-                if size:
-                    model.reshape({name: list(array.shape) for name, array in arrays.items()})
-                self._requests[size] = (
-                    _openvino().compile_model(model, "CPU", self._settings).create_infer_request()
-                )
-            return self._requests[size].infer(arrays, share_inputs=True)[0]
-
-    def __call__(self, batch: Batch) -> Tensor:
-        arrays = _arrays(batch)
-        if "input_ids" in arrays:
-            return torch.from_numpy(self._infer(arrays, None))
-        full, rest = divmod(batch_size(batch), self._batch_size)
-        outputs, start = [], 0
-        for size in [self._batch_size] * full + [1] * rest:
-            outputs.append(self._infer({name: x[start : start + size] for name, x in arrays.items()}, size))
-            start += size
-        return torch.from_numpy(np.concatenate(outputs))
 
 
 def run_all(runner: Runner, batches: Iterable[Batch]) -> Tensor:

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lissom.data.batch import UnreadableError, batch_size
+from lissom.data.batch import batch_size
 from lissom.data.labels import Classes
 from lissom.data.pool import Preprocessing, decode
 from lissom.data.sources import Example, Source
 from lissom.data.text_files import Columns
-from lissom.errors import DataError, OptionError
+from lissom.errors import DataError, OptionError, UnreadableError
 from lissom.families.anatomy import Upstream, of_encoder
 from lissom.families.original import Original
 from lissom.runtime import backends, folder
@@ -170,7 +170,7 @@ def open_folder(
         workload = replace(
             workload, threads=threads, device=workload.device if device else here.workload.device
         )
-    runtimes = backends.available(workload.device)
+    runtimes = backends.available(workload)
     if backend:
         names = dict.fromkeys(runtime.backend for runtime in runtimes)
         if backend not in names:

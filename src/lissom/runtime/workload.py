@@ -36,6 +36,11 @@ class Workload:
         return cls(batch_size or 8, threads or torch.get_num_threads(), device)
 
     @property
+    def streams(self) -> int:
+        """The most equal shares of a batch that can each have a thread."""
+        return max(count for count in range(1, self.threads + 1) if self.batch_size % count == 0)
+
+    @property
     def hardware(self) -> str:
         if self.device != "cpu":
             return torch.cuda.get_device_name(self.device)

@@ -113,7 +113,7 @@ def changes(job: Job, verdict: Verdict) -> dict[int, Change]:
 
 @torch.no_grad()
 def surviving_patches(model: Encoder, batch: Batch) -> dict[int, np.ndarray]:
-    """For each layer that reduces tokens, which patches (B, rows, columns) still have a token of their own."""
+    """For each layer that reduces tokens, the patches (B, rows, columns) that still have their own."""
     stem, selections = model.spec.stem, list[Selection]()
     selectors = [module for module in model.modules() if isinstance(module, Selector)]
     hooks = [

@@ -56,7 +56,7 @@ class Chooser:
         smallest = menu.parameters.min() / self.job.encoder.parameter_count
         if speedup and speedup > fastest:
             raise BudgetError(
-                f"--speedup {speedup:g} is out of reach: the deepest cut gives about {fastest:.0f}x; ask for less"
+                f"--speedup {speedup:g} is out of reach: the most is about {fastest:.0f}x; ask for less"
             )
         if size and size < smallest:
             raise BudgetError(

@@ -71,7 +71,7 @@ class Tariff:
 
 
 class SizeModel:
-    """An upper bound on the parameters of a cut of `original`: an image sublayer that goes loses its norm too."""
+    """An upper bound on the parameters of a cut of `original`: some norms and position biases go too."""
 
     def __init__(self, original: Encoder) -> None:
         spec = original.spec

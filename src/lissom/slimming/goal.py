@@ -119,7 +119,7 @@ class Goal:
         return [name for name in dict.fromkeys(job.classes.names) if name in seen - checked]
 
     def strain(self, outputs: Tensor, split: Split) -> float:
-        """The share of the budget that a model is expected to use, with a margin that grows as the data shrinks."""
+        """The share of the budget that a model should use, with a margin that grows as the data shrinks."""
         if self.allowed is None:
             return 0.0
         loss, variance = self.judge.forecast(

@@ -185,7 +185,7 @@ def _baseline(
         features = encoder.features(**sample)
         check_parity(encoder.head(features), upstream(sample))
 
-    started, runtimes = clock.elapsed, backends.available(workload.device)
+    started, runtimes = clock.elapsed, backends.available(workload)
     runtimes = [plan.teacher] if plan and plan.teacher in runtimes else runtimes
     result = race(
         Program(Headless(encoder), sample), runtimes, workload, Probe(sample, features.cpu(), HALF_TOLERANCE)
@@ -228,6 +228,7 @@ def _refuse_near_chance(judge: Judge, parts: list[Split], classes: int) -> None:
         score = judge.assess(outputs, outputs, labels).original
         if guards.near_chance(score, classes):
             raise DataError(
-                f"the original's {judge.labelled_measure} is {score:.0f}%, which is near chance, so the labels or "
-                "the preprocessing are wrong; check --labels and the preprocessing options, or use --no-labels"
+                f"the original's {judge.labelled_measure} is {score:.0f}%, which is near chance, "
+                "so the labels or the preprocessing are wrong; "
+                "check --labels and the preprocessing options, or use --no-labels"
             )

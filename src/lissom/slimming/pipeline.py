@@ -61,7 +61,7 @@ def slim(
     elif min(len(job.search.pool), len(job.check.pool)) < MIN_INPUTS / 4:
         entries = []
         notes.append(
-            f"Nothing was cut: it takes {MIN_INPUTS} different inputs to check a cut, and hundreds to cut much."
+            f"Nothing was cut: it takes {MIN_INPUTS} inputs to check a cut, and hundreds to cut much."
         )
     else:
         workshop = Workshop(job)
@@ -130,7 +130,8 @@ def slim(
 
 def _cautions(job: Job, verdict: Verdict, unchecked: list[str]) -> list[str]:
     notes = [
-        f"A model ({describe(entry.model.spec, job.encoder.spec)}) {objection} in the final check, so a safer one replaced it."
+        f"A model ({describe(entry.model.spec, job.encoder.spec)}) {objection} in the final check, "
+        "so a safer one replaced it."
         for entry, objection in verdict.failures
     ]
     if unchecked:
@@ -149,7 +150,7 @@ def _cautions(job: Job, verdict: Verdict, unchecked: list[str]) -> list[str]:
         notes.append(
             "The budget was put on searching the original's vectors, so an index of them can stay."
             if job.judge.measure == "recall"
-            else "This is a new model: embed stored items again, and do not mix its vectors with the original's."
+            else "This is a new model: embed stored items again, and do not mix old and new vectors."
         )
     if len(job.classes) < len(job.original.classes):
         notes.append(

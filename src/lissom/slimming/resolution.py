@@ -11,7 +11,7 @@ from lissom.slimming.tokens import with_counts
 
 Grid = tuple[int, int]
 
-# Patches are whole pixels, so a grid leaves a border. Up to this share is cropped; past it, the image is resized.
+# Patches are whole pixels, so a grid leaves a border. Up to this share is cropped; more means a resize.
 _MAX_BORDER = 0.05
 
 

@@ -7,7 +7,7 @@
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -40,7 +40,7 @@ class Stint:
 
 
 _TRIAL = Stint(1.25)
-_STINTS = (Stint(3), Stint(4), Stint(2, fallback=True), Stint(4), Stint(0), Stint(0))
+_STINTS = (Stint(2), Stint(3), Stint(1.5, fallback=True), Stint(4), Stint(0), Stint(0))
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,8 @@ class Foothold:
 
     draft: Draft
     known: Calibration
+    divergence: float
+    learning: bool = True  # whether its last round did clearly better than the cut alone explains
 
 
 class Search:
@@ -94,9 +96,7 @@ class Search:
         model = skip_unused(job.encoder)
         uncut = evaluate(workshop, self.goal, model, job.plan(), workshop.start(model, self._runtime))
         self.candidates.append(uncut)
-        runtimes = [
-            runtime for runtime in backends.available(job.workload.device) if runtime.backend != "pytorch"
-        ]
+        runtimes = [runtime for runtime in backends.available(job.workload) if runtime.backend != "pytorch"]
         # A size is a count of parameters, which int8 does not change; it would only cost quality.
         if (
             not runtimes
@@ -190,7 +190,7 @@ class Search:
             )
             if fresh_price < 0.9 * price or price == math.inf:
                 option, price, parent = fresh, fresh_price, self.workshop.original
-        optional = stint.fallback or not stint.epochs
+        optional = stint.fallback or not stint.epochs or not foothold.learning
         if optional and (
             option.shape == known.option.shape or self._served(price, limit if stint.fallback else 1)
         ):
@@ -198,7 +198,10 @@ class Search:
         spare = self._left - self._candidate_seconds * sum(bool(later.epochs) for later in remaining)
         seconds = spare * stint.epochs / (sum(later.epochs for later in remaining) or 1)
         advanced = self._finish(self._recover(parent, option, self._steps(stint, option, seconds)), option)
-        return foothold if stint.fallback else advanced
+        if stint.fallback:
+            return foothold
+        expected = foothold.divergence * option.divergence / (known.option.divergence + 1e-12)
+        return replace(advanced, learning=advanced.divergence < 0.87 * expected)
 
     def _served(self, price: float, limit: float) -> bool:
         """Whether a candidate within this pressure is already about as good as one of this cost."""
@@ -213,7 +216,7 @@ class Search:
         candidate = evaluate(self.workshop, self.goal, model, plan, self.workshop.start(model, self._runtime))
         self.candidates.append(candidate)
         self._candidate_seconds = self.clock.elapsed - started
-        return Foothold(draft, Calibration(option, candidate.ms, candidate.strain))
+        return Foothold(draft, Calibration(option, candidate.ms, candidate.strain), candidate.divergence)
 
 
 def _differ(one: Shape, other: Shape) -> bool:

@@ -1,0 +1,86 @@
+"""Running an ONNX graph on OpenVINO."""
+
+import threading
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+
+
+@cache
+def core() -> Any:
+    import openvino
+
+    return openvino.Core()
+
+
+class Session:
+    """With several `streams`, each takes its own share of a batch on its own cores.
+
+    A slim model's operations are too small to share well among threads, and streams never wait for each other.
+    """
+
+    def __init__(self, graph: bytes, precision: str, batch_size: int, threads: int, streams: int) -> None:
+        self._graph, self._batch_size, self._streams = graph, batch_size, streams
+        hint = precision.replace("fp", "f")
+        self._settings = {"INFERENCE_PRECISION_HINT": hint, "INFERENCE_NUM_THREADS": threads}
+        self._requests: dict[tuple[int, int | None], list[Any]] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, arrays: Arrays) -> np.ndarray:
+        with self._lock:
+            return self._texts(arrays) if "input_ids" in arrays else self._photos(arrays["pixel_values"])
+
+    def _photos(self, pixels: np.ndarray) -> np.ndarray:
+        """Fixed shapes run a tenth faster, so photos go through in full batches and then one by one."""
+        full, outputs = len(pixels) // self._batch_size * self._batch_size, []
+        for start in range(0, full, self._batch_size):
+            shares = np.split(pixels[start : start + self._batch_size], self._streams)
+            outputs += self._run([{"pixel_values": share} for share in shares], fixed=True)
+        for photo in pixels[full:]:
+            outputs += self._run([{"pixel_values": photo[None]}], fixed=True)
+        return np.concatenate(outputs)
+
+    def _texts(self, arrays: Arrays) -> np.ndarray:
+        """Each stream gets texts of like length, and about as many tokens as the others."""
+        mask = arrays["attention_mask"] > 0
+        if self._streams == 1 or len(mask) < self._streams:
+            return self._run([arrays], fixed=False)[0]
+        lengths = mask.sum(1)
+        order = lengths.argsort()
+        middles = lengths[order].cumsum() - lengths[order] / 2
+        groups = np.split(
+            order, np.searchsorted(middles, lengths.sum() * np.arange(1, self._streams) / self._streams)
+        )
+        shares = [
+            {
+                name: np.ascontiguousarray(x[rows, : np.flatnonzero(mask[rows].any(0))[-1] + 1])
+                for name, x in arrays.items()
+            }
+            for rows in groups
+            if len(rows)
+        ]
+        return np.concatenate(self._run(shares, fixed=False))[order.argsort()]
+
+    def _run(self, shares: list[Arrays], fixed: bool) -> list[np.ndarray]:
+        streams = self._streams if len(shares) > 1 else 1
+        key = streams, len(next(iter(shares[0].values()))) if fixed else None
+        if key not in self._requests:
+            model = core().read_model(self._graph)
+            if fixed:
+                model.reshape({name: list(array.shape) for name, array in shares[0].items()})
+            compiled = core().compile_model(model, "CPU", self._settings | {"NUM_STREAMS": streams})
+            self._requests[key] = [compiled.create_infer_request() for _ in range(streams)]
+        requests = self._requests[key][: len(shares)]
+        if streams == 1:
+            return [requests[0].infer(shares[0], share_inputs=True)[0]]
+        try:
+            for request, share in zip(requests, shares, strict=True):
+                request.start_async(share, share_inputs=True)
+        finally:
+            # Even on Ctrl-C: a request that is still running reads from arrays that are about to be freed.
+            for request in requests:
+                request.wait()
+        return [request.get_output_tensor().data.copy() for request in requests]
