@@ -51,8 +51,7 @@ def _openvino(
 ) -> dict[str, Contender]:
     files = {"OpenVINO": cache / "float.xml", "OpenVINO, NNCF int8": cache / "nncf.xml"}
     if not all(file.exists() for file in files.values()):
-        # Fixed shapes are faster, so only a text's length is left free.
-        shapes = {name: [len(x), -1] if x.ndim == 2 else list(x.shape) for name, x in calibration[0].items()}
+        shapes = {name: [-1, -1] if x.ndim == 2 else [-1, *x.shape[1:]] for name, x in calibration[0].items()}
         converted = openvino.convert_model(model, example_input=_tensors(calibration[0]), input=shapes)
         openvino.save_model(converted, files["OpenVINO"], compress_to_fp16=False)
         quantised = nncf.quantize(
@@ -63,31 +62,29 @@ def _openvino(
         )
         openvino.save_model(quantised, files["OpenVINO, NNCF int8"], compress_to_fp16=False)
 
-    def start(file: Path) -> Contender:
-        settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-        request = openvino.Core().compile_model(file, "CPU", settings).create_infer_request()
-        return lambda batch: request.infer(batch, share_inputs=True)[0]
-
-    started = {name: start(file) for name, file in files.items()}
     size = len(next(iter(calibration[0].values())))
+    started = {name: _start(file, size, threads, streams=1) for name, file in files.items()}
     if size % threads == 0 and threads > 1:
-        started["OpenVINO, NNCF int8, batch split"] = _split(
-            files["OpenVINO, NNCF int8"], size // threads, threads
+        # Each core takes its own share of the batch: not OpenVINO's default, but lissom may choose it.
+        started["OpenVINO, NNCF int8, batch split"] = _start(
+            files["OpenVINO, NNCF int8"], size, threads, threads
         )
     return started
 
 
-def _split(file: Path, share: int, threads: int) -> Contender:
-    """Each core takes its own share of the batch: not OpenVINO's default, but what lissom may choose."""
-    model = openvino.Core().read_model(file)
+def _start(file: Path, size: int, threads: int, streams: int) -> Contender:
+    model, share = openvino.Core().read_model(file), size // streams
+    # Fixed shapes are faster, so only a text's length is left free.
     model.reshape({port.any_name: [share, *list(port.partial_shape)[1:]] for port in model.inputs})
     compiled = openvino.Core().compile_model(
-        model, "CPU", {"NUM_STREAMS": threads, "INFERENCE_NUM_THREADS": threads}
+        model, "CPU", {"NUM_STREAMS": streams, "INFERENCE_NUM_THREADS": threads}
     )
-    requests = [compiled.create_infer_request() for _ in range(threads)]
+    requests = [compiled.create_infer_request() for _ in range(streams)]
 
     def run(batch: Arrays) -> np.ndarray:
-        shares = [{name: x[i * share : (i + 1) * share] for name, x in batch.items()} for i in range(threads)]
+        if streams == 1:
+            return requests[0].infer(batch, share_inputs=True)[0]
+        shares = [{name: x[i * share : (i + 1) * share] for name, x in batch.items()} for i in range(streams)]
         for request, own in zip(requests, shares, strict=True):
             request.start_async(own, share_inputs=True)
         for request in requests:

@@ -110,8 +110,8 @@ class Embedder(Directions):
         if labels is None or (labels >= 0).sum() <= NEIGHBOURS:
             return super().forecast(outputs, original, None)
         now, before, truth = self._votes(outputs, original, labels)
-        accuracy = 100 * float((before.argmax(1).numpy() == truth).mean())
-        return Classifier(before, self.names, accuracy).forecast(now, before, truth)
+        # However well it scores, the original was not fitted to these labels, so changes are often gains.
+        return Classifier(before, self.names, accuracy=0).forecast(now, before, truth)
 
 
 class Regressor(Judge):

@@ -19,7 +19,7 @@ def core() -> Any:
 class Session:
     """With several `streams`, each takes its own share of a batch on its own cores.
 
-    A slim model's operations are too small to share well among threads, and streams never wait for each other.
+    A slim model's operations are too small to share well among threads, and streams need not wait.
     """
 
     def __init__(self, graph: bytes, precision: str, batch_size: int, threads: int, streams: int) -> None:

@@ -39,8 +39,8 @@ class Stint:
     fallback: bool = False
 
 
-_TRIAL = Stint(1.25)
-_STINTS = (Stint(2), Stint(3), Stint(1.5, fallback=True), Stint(4), Stint(0), Stint(0))
+_TRIAL = Stint(1)
+_STINTS = (Stint(1.5), Stint(2), Stint(1.25, fallback=True), Stint(3), Stint(0), Stint(0))
 
 
 @dataclass(frozen=True)
@@ -197,6 +197,8 @@ class Search:
             return foothold
         spare = self._left - self._candidate_seconds * sum(bool(later.epochs) for later in remaining)
         seconds = spare * stint.epochs / (sum(later.epochs for later in remaining) or 1)
+        if not foothold.learning and stint.epochs:
+            stint = replace(stint, epochs=_TRIAL.epochs)
         advanced = self._finish(self._recover(parent, option, self._steps(stint, option, seconds)), option)
         if stint.fallback:
             return foothold

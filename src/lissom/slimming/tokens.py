@@ -39,7 +39,7 @@ class Schedule:
         if not self.strength:
             return spec.layers
         if self.method == "grid":
-            place = min(max(round(depth * (1 - self.strength / MAX_STRENGTH)), 1), depth - 1)
+            place = min(max(round(depth * (1 - self.strength / MAX_STRENGTH)), 1), max(1, depth - 2))
             return tuple(replace(layer, pooled=index == place) for index, layer in enumerate(spec.layers))
         own = [leaving - spec.stem.prefix for _, leaving in spec.flow]
         return with_counts(
