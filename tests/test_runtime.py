@@ -1,5 +1,4 @@
 import json
-import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -156,12 +155,14 @@ def test_a_damaged_folder_is_refused_with_the_cause(damage, message, spare):
         lissom.load(spare)
 
 
-def test_format_1_still_gives_the_same_answers(tmp_path):
-    model = lissom.load(shutil.copytree(FORMAT_1, tmp_path / "old"), runtime="onnxruntime", device="cpu")
-    random = np.random.default_rng(0)
-    photos = [toys.stripes(kind, random) for kind in model.labels]
-    expected = json.loads(FORMAT_1.with_suffix(".json").read_text())
-    np.testing.assert_allclose(model.predict(photos), expected, atol=0.05)
+@pytest.mark.parametrize("kind", ["photos", "text"])
+def test_format_1_still_gives_the_same_answers(kind):
+    photos = [toys.stripes(name, np.random.default_rng(0)) for name in toys.CLASSES]
+    model = lissom.load(FORMAT_1 / kind, runtime="onnxruntime", device="cpu")
+    expected = json.loads((FORMAT_1 / "answers.json").read_text())[kind]
+    np.testing.assert_allclose(
+        model.predict(photos if kind == "photos" else toys.sentences(5)), expected, atol=0.05
+    )
 
 
 def test_only_lissoms_own_folder_is_replaced(result, spare, tmp_path):

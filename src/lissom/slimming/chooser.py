@@ -32,11 +32,9 @@ class Chooser:
         If there is none: the nearest, at an infinite cost.
         """
         # Rounding and training leave a little divergence even where nothing is cut.
-        floor = 0.05 * known.option.divergence + 1e-12
-        strain = (
-            known.strain
-            * ((menu.divergence + floor) / (known.option.divergence + floor)) ** self.job.judge.power
-        )
+        anchor = float(menu.mix.divergence(known.option.harms))
+        floor = 0.05 * anchor + 1e-12
+        strain = known.strain * ((menu.divergence + floor) / (anchor + floor)) ** self.job.judge.power
         speedup = self.job.baseline.upstream_ms / (menu.ms * known.ms / known.option.ms)
         size = menu.parameters / self.job.encoder.parameter_count
         pressure = np.where(among, self.goal.pressure(speedup, size, strain), np.inf)

@@ -32,6 +32,11 @@ class Mix(NamedTuple):
     heads: float = 1
     neurons: float = 1
 
+    def divergence(self, harms: np.ndarray) -> np.ndarray:
+        """Of levers that are used together, from the harm (..., 4) of each alone."""
+        resolution, tokens, heads, neurons = np.moveaxis(harms * self, -1, 0)
+        return sum(harm**_COMPOUNDING for harm in (resolution, tokens, heads + neurons)) ** (1 / _COMPOUNDING)
+
 
 @dataclass(frozen=True)
 class Option:
@@ -39,7 +44,7 @@ class Option:
 
     shape: Shape
     ms: float
-    divergence: float
+    harms: np.ndarray  # (4,) by lever, as in `Mix`
 
 
 @dataclass(frozen=True)
@@ -67,25 +72,24 @@ class Menu:
             ms, parameters = knowledge.time(spec), knowledge.size(spec)
             tariff = parameters if knowledge.by_size else ms
             units = _allocate(harms, most, tariff, prices / tariff(everything))
-            by_lever = [
-                mix.resolution * survey.resolution(math.log(original.stem.patches / spec.stem.patches)),
-                mix.tokens * survey.tokens[schedule.method, schedule.stride](schedule.strength)
-                if schedule.strength
-                else 0,
-                sum(harm[counts] for harm, counts in zip(harms, units.T, strict=True)),
-            ]
-            divergence = sum(harm**_COMPOUNDING for harm in by_lever) ** (1 / _COMPOUNDING)
+            by_lever = np.zeros((len(prices), 4))
+            by_lever[:, 0] = survey.resolution(math.log(original.stem.patches / spec.stem.patches))
+            if schedule.strength:
+                by_lever[:, 1] = survey.tokens[schedule.method, schedule.stride](schedule.strength)
+            for place, (harm, counts) in enumerate(zip(survey.units, units.T, strict=True)):
+                by_lever[:, 2 + place % 2] += harm[counts]
             # Other token counts need no new training; anything else does.
             pooled = [layer.pooled for layer in spec.layers] == [layer.pooled for layer in parent.layers]
             same = (units == most).all(1) & (spec.stem.grid == parent.grid and pooled)
-            rows.append((units, ms(units), parameters(units), divergence, same))
-        self._units, self.ms, self.parameters, self.divergence, self.same_weights = map(
+            rows.append((units, ms(units), parameters(units), by_lever, same))
+        self._units, self.ms, self.parameters, self._harms, self.same_weights = map(
             np.concatenate, zip(*rows, strict=True)
         )
+        self.mix, self.divergence = mix, mix.divergence(self._harms)
 
     def option(self, index: int) -> Option:
         shape = Shape.of(_spec(*self._settings[index // len(_PRICES)], self._units[index]))
-        return Option(shape, float(self.ms[index]), float(self.divergence[index]))
+        return Option(shape, float(self.ms[index]), self._harms[index])
 
 
 def _allocate(

@@ -135,7 +135,8 @@ def _cautions(job: Job, verdict: Verdict, unchecked: list[str]) -> list[str]:
         for entry, objection in verdict.failures
     ]
     if unchecked:
-        notes.append(f"Too few inputs to check these classes one by one: {some(unchecked, 3)}.")
+        names = some(name.split(",")[0] for name in unchecked)
+        notes.append(f"Too few inputs to check these classes one by one: {names}.")
     if job.use.unreadable:
         notes.append(
             f"Left out {len(job.use.unreadable)} that could not be read: {some(job.use.unreadable, 3)}."

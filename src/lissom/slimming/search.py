@@ -26,7 +26,7 @@ from lissom.slimming.workshop import Draft, Workshop
 
 _RIVAL_MIXES = (Mix(resolution=0.3), Mix(neurons=0.3), Mix(heads=0.3), Mix(tokens=0.3))
 # Until it is measured, recovery is expected to leave this share of a cut's divergence.
-_LASTING = 0.45
+_LASTING = 0.65
 # Near a budget, a hundredth off the time costs about this many hundredths more divergence.
 _ELASTICITY = 2.5
 
@@ -165,18 +165,22 @@ class Search:
             if all(_differ(rival.shape, other.shape) for other in trials.values()):
                 trials[mix] = rival
         steps = self._steps(_TRIAL, first, 0.05 * self._left)
-        best: tuple[float, Draft] | None = None
+        best: tuple[float, Draft, Mix] | None = None
+        lasting: dict[Mix, float] = {}
         for mix, option in trials.items():
             if best and self._left < 4 * self._candidate_seconds:
                 break
             draft = self._recover(original, option, steps)
-            score = self.workshop.divergence(draft.model) * option.ms ** (
-                0 if self.goal.allowed is None else _ELASTICITY
-            )
+            divergence = self.workshop.divergence(draft.model)
+            lasting[mix] = divergence / (float(Mix().divergence(option.harms)) + 1e-12) + 1e-12
+            score = divergence * option.ms ** (0 if self.goal.allowed is None else _ELASTICITY)
             if best is None or score < best[0]:
-                best, self._mix = (score, draft), mix
+                best = score, draft, mix
         assert best
-        return self._finish(best[1], trials[self._mix])
+        _, draft, mix = best
+        # The lever that the winner leant on is discounted only as far as the trials bore out.
+        self._mix = Mix(*np.maximum(mix, min(lasting[mix] / lasting[Mix()], 1)).tolist())
+        return self._finish(draft, trials[mix])
 
     def _advance(self, foothold: Foothold, stint: Stint, remaining: tuple[Stint, ...]) -> Foothold:
         limit = self.goal.fallback_pressure if stint.fallback else 0.98
@@ -202,7 +206,8 @@ class Search:
         advanced = self._finish(self._recover(parent, option, self._steps(stint, option, seconds)), option)
         if stint.fallback:
             return foothold
-        expected = foothold.divergence * option.divergence / (known.option.divergence + 1e-12)
+        now, before = self._mix.divergence(np.stack([option.harms, known.option.harms]))
+        expected = foothold.divergence * float(now / (before + 1e-12))
         return replace(advanced, learning=advanced.divergence < 0.87 * expected)
 
     def _served(self, price: float, limit: float) -> bool:

@@ -19,7 +19,7 @@ _TOKEN_STYLES: dict[tuple[Method, int], tuple[float, ...]] = {
     ("drop", 2): (0.6, 1.4, 3.0),
     ("grid", 1): (2.0, 4.0),
 }
-EVALUATIONS = 24
+EVALUATIONS = 25
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def survey(workshop: Workshop, inputs: int) -> Survey:
         if style[0] in methods(model.spec)
     }
     spent = sum(len(curve.strengths) for curve in (resolution, *tokens.values()))
-    return Survey(resolution, tokens, _unit_harms(workshop, harm, removals=max(4, EVALUATIONS - spent - 2)))
+    return Survey(resolution, tokens, _unit_harms(workshop, harm, removals=max(4, EVALUATIONS - spent - 4)))
 
 
 def _unit_harms(workshop: Workshop, harm: Callable[[Encoder], float], removals: int) -> list[np.ndarray]:
@@ -75,13 +75,23 @@ def _unit_harms(workshop: Workshop, harm: Callable[[Encoder], float], removals: 
         gains = {name: ranking.gains for name, ranking in rankings.items() if name.endswith(kind)}
         if not gains:
             continue
-        threshold = np.quantile(np.concatenate(list(gains.values())), 0.4)
-        counts = {name: max(1, int((gain > threshold).sum())) for name, gain in gains.items()}
-        keep = {name: rankings[name].order[:count].tolist() for name, count in counts.items()}
-        expected = sum(gains[name][count:].sum() for name, count in counts.items())
-        scale = harm(width.cut(model, keep, usage)) / expected if expected > 0 else 1.0
+
+        def tried(share: float, gains: dict[str, np.ndarray] = gains) -> tuple[float, dict[str, np.ndarray]]:
+            """The harm of removing this share of the units, and their gains."""
+            threshold = np.quantile(np.concatenate(list(gains.values())), share)
+            counts = {name: max(1, int((gain > threshold).sum())) for name, gain in gains.items()}
+            keep = {name: rankings[name].order[:count].tolist() for name, count in counts.items()}
+            return harm(width.cut(model, keep, usage)), {name: gains[name][n:] for name, n in counts.items()}
+
+        # A unit that the sample never used may be the one that a rarer input needs. So every unit has a
+        # least worth, a share of its sublayer's mean, set by what the idlest ones cost on other inputs.
+        measured, removed = tried(0.1)
+        floor = measured / (sum(len(gone) * gains[name].mean() for name, gone in removed.items()) or np.inf)
+        measured, removed = tried(0.4)
+        scale = measured / (sum(gone.sum() for gone in removed.values()) or measured)
         for name, gain in gains.items():
-            harms[name] = scale * np.append(gain[::-1].cumsum()[::-1], 0)
+            worth = np.maximum(scale * gain, floor * gain.mean())
+            harms[name] = np.append(worth[::-1].cumsum()[::-1], 0)
             harms[name][0] = np.inf
     # A gradient says little about a step as large as removing a sublayer, so the likeliest are tried.
     last = [name for name in usage if name.endswith("attention")][-1:]
