@@ -140,7 +140,7 @@ def test_help_does_not_import_pytorch():
     assert (
         "slim"
         in subprocess.run(
-            [sys.executable, "-c", code, "--help"], capture_out=True, text=True, check=True
+            [sys.executable, "-c", code, "--help"], capture_output=True, text=True, check=True
         ).stdout
     )
 

@@ -177,5 +177,15 @@ def test_samples_and_splits_are_even_on_sorted_unbalanced_data():
     strata = np.repeat([0, 1, 2, 3], [2000, 1000, 20, 1])
     counts = np.bincount(strata[splits.draw(strata, 313, seed=0)])
     assert counts.tolist() == [200, 100, 12, 1]
-    assigned = splits.assign(strata, (splits.CHECK, splits.TRAIN, splits.SEARCH, splits.TRAIN), seed=0)
+    assigned = splits.assign(
+        strata, np.zeros(len(strata)), (splits.CHECK, splits.TRAIN, splits.SEARCH, splits.TRAIN), seed=0
+    )
     assert np.bincount(assigned[strata == 2]).tolist() == [10, 5, 5]
+
+
+def test_every_split_gets_its_share_of_near_ties():
+    ease = np.random.default_rng(0).random(1000)
+    assigned = splits.assign(
+        np.arange(1000), ease, (splits.CHECK, splits.TRAIN, splits.SEARCH, splits.TRAIN), seed=0
+    )
+    assert np.bincount(assigned[ease.argsort()[:40]]).tolist() == [20, 10, 10]

@@ -183,3 +183,12 @@ def test_patch_features_are_held_to_the_budget(toy, photos, unseen, monkeypatch)
         torch.tensor(model.predict(unseen)) for model in (result.model, lissom.load(toy, output="tokens"))
     )
     assert ours.shape == (240, 36, 64) and torch.cosine_similarity(ours, theirs, dim=-1).mean() > 0.94
+
+
+@pytest.mark.parametrize("family", ["swin", "siglip"])
+def test_the_search_serves_other_image_families(family, monkeypatch):
+    monkeypatch.setattr(search, "_STINTS", search._STINTS[:1])
+    model = toys.upstream(family)
+    result = lissom.slim(model, toys.inputs_for(model, 120)["pixel_values"], min_agreement=80, **QUIET)
+    assert result.summary["quality"]["score"] >= 80
+    assert any(not attempt["description"].startswith("uncut") for attempt in result.summary["attempts"])

@@ -22,11 +22,19 @@ def draw(strata: np.ndarray, limit: int | None, seed: int) -> np.ndarray:
     return shuffled[np.argsort(urgency, kind="stable")[:count]]
 
 
-def assign(strata: np.ndarray, pattern: tuple[int, ...], seed: int) -> np.ndarray:
-    """The split (N,) of each input, dealing every stratum out in turns of `pattern`."""
-    shuffled = np.random.default_rng(seed).permutation(len(strata))
-    splits = np.empty(len(strata), np.int64)
-    splits[shuffled[np.argsort(strata[shuffled], kind="stable")]] = np.resize(pattern, len(strata))
+def assign(strata: np.ndarray, ease: np.ndarray, pattern: tuple[int, ...], seed: int) -> np.ndarray:
+    """The split (N,) of each input. Each stratum is dealt out by `pattern`, in order of `ease` (N,).
+
+    Near-ties decide most changed answers, so every split gets its share of them.
+    """
+    random, splits = np.random.default_rng(seed), np.empty(len(strata), np.int64)
+    _, groups, sizes = np.unique(strata, return_inverse=True, return_counts=True)
+    # Strata too small to go round are dealt together.
+    groups = np.where(sizes[groups] < len(pattern), -1, groups)
+    for group in np.unique(groups):
+        members = random.permutation(np.flatnonzero(groups == group))
+        hands = random.permuted(np.tile(pattern, (len(members) // len(pattern) + 1, 1)), axis=1)
+        splits[members[np.argsort(ease[members], kind="stable")]] = hands.flatten()[: len(members)]
     return splits
 
 

@@ -99,6 +99,9 @@ class Classifier(Judge):
     def groups(self, original: Tensor) -> np.ndarray:
         return original.argmax(1).numpy()
 
+    def ease(self, original: Tensor) -> np.ndarray:
+        return _margins(original).numpy()
+
     def differences(self, outputs: Tensor, original: Tensor) -> list[Difference]:
         now, before = self.groups(outputs), self.groups(original)
         return [
@@ -139,6 +142,9 @@ class MultiLabel(Judge):
         moves = ((outputs / self._blur).sigmoid() - (original / self._blur).sigmoid()).abs()
         changed = 100 * float((1 - (1 - moves).prod(1)).mean())
         return Forecast(changed, 100 * changed)
+
+    def ease(self, original: Tensor) -> np.ndarray:
+        return original.abs().amin(1).numpy()
 
     def groups(self, original: Tensor) -> np.ndarray:
         """By each input's rarest label."""

@@ -54,6 +54,10 @@ class Judge(ABC):
         """Numbers (N,) from 0 by which unlabelled inputs are stratified."""
         return np.zeros(len(original), np.int64)
 
+    def ease(self, original: Tensor) -> np.ndarray:
+        """How far (N,) each of the original's decisions is from tipping."""
+        return np.zeros(len(original))
+
     def _unlabelled(self, score: Estimate, inputs: int, classes: list[ClassScore] | None = None) -> Quality:
         loss = intervals.shortfall(score)
         return Quality(self.measure, inputs, 100.0, score.value, loss, score, self.measure, classes or [])

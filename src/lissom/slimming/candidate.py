@@ -58,10 +58,9 @@ def shortlist(candidates: list[Candidate], goal: Goal) -> list[Candidate]:
         # It lacks the margin, but the final check has the last word.
         return [c for c in sorted(sound, key=pressure)[:1] if goal.allowed is None and pressure(c) < 1.1]
     best, *others = fitting
-    safer = [other for other in others if pressure(other) < pressure(best)]
-    clearly = [
-        other
-        for other in safer
-        if pressure(other) <= min(goal.fallback_pressure * 1.1, 0.85 * pressure(best))
-    ]
-    return [best, *(clearly or sorted(safer, key=pressure))[:1]]
+    # Divergence is the quieter sign of which of two models keeps more quality.
+    if goal.allowed is not None:
+        safer = [other for other in others if other.divergence <= goal.fallback_pressure * best.divergence]
+    else:
+        safer = [other for other in others if pressure(other) < pressure(best)]
+    return [best, *safer[:1]]

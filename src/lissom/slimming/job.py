@@ -138,9 +138,13 @@ def prepare(
             lambda batch: encoder.head(baseline.teacher(batch).to(workload.device)),
             pool.batches(workload.batch_size),
         )
-    groups = judge_of(task, outputs, pool.labels, classes.names).groups(outputs)
-    scored = Split(pool, outputs, np.where(pool.labels == UNLABELLED, -1 - groups, pool.labels))
-    assigned = splits.assign(scored.strata, _pattern(len(pool), needs_check=check is None), seed)
+    sorter = judge_of(task, outputs, pool.labels, classes.names)
+    scored = Split(
+        pool, outputs, np.where(pool.labels == UNLABELLED, -1 - sorter.groups(outputs), pool.labels)
+    )
+    assigned = splits.assign(
+        scored.strata, sorter.ease(outputs), _pattern(len(pool), needs_check=check is None), seed
+    )
     train, search = (
         scored.subset(np.flatnonzero(assigned == part)) for part in (splits.TRAIN, splits.SEARCH)
     )
