@@ -210,3 +210,13 @@ def test_a_table_that_could_be_misread_is_refused(content, message, tmp_path):
     (tmp_path / "a.csv").write_bytes(content)
     with pytest.raises(lissom.DataError, match=message):
         read(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [('{"text": "a"}\n\n{"text": "b",}', "line 3 is not"), ("[1]", "line 1 is not"), ("\n", "empty")],
+)
+def test_bad_json_lines_name_the_line(content, message, tmp_path):
+    (tmp_path / "a.jsonl").write_text(content)
+    with pytest.raises(lissom.DataError, match=message):
+        read(tmp_path / "a.jsonl")

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,8 @@ class Columns:
         for found, wanted, option in ((text, self.text or "text", "text"), (label, self.label, "label")):
             if wanted and found is None:
                 raise DataError(
-                    f"there is no column {wanted!r}, only {some(names)}; name one with --{option}-column"
+                    f"there is no column {wanted!r}, only {some(names)}; "
+                    f"name one with --{option}-column, and remove any rows above the header"
                 )
         return text, label
 
@@ -66,19 +68,26 @@ def read_rows(path: Path, columns: Columns) -> list[tuple[Any, Any]]:
             return _picked(records, wanted)
         if isinstance(content := read_text(path), UnreadableError):
             raise DataError(f"cannot read {path}: {content}; save it as UTF-8, which Excel calls CSV UTF-8")
+        if not content.strip():
+            raise DataError(f"{path} is empty; give at least one text")
         if suffix in (".csv", ".tsv"):
             return _delimited(content, "\t" if suffix == ".tsv" else ",", columns)
-        lines = [line for line in content.split("\n") if line.strip()]
+        lines = {number: line for number, line in enumerate(content.split("\n"), 1) if line.strip()}
         if suffix in TEXT_SUFFIXES:
-            return [(line, None) for line in lines]
-        records = list(map(json.loads, lines))
-        return _picked(
-            records, columns.among(list({key: None for record in records for key in dict(record)}))
-        )
-    except (OSError, ValueError, TypeError, AttributeError, csv.Error) as error:
+            return [(line, None) for line in lines.values()]
+        records = [_record(line, number) for number, line in lines.items()]
+        return _picked(records, columns.among(list({key: None for record in records for key in record})))
+    except (OSError, ValueError, csv.Error) as error:
         raise DataError(
             f"cannot read {path} as {suffix} ({first_line(error)}); mend it, or save it again"
         ) from error
+
+
+def _record(line: str, number: int) -> dict[str, Any]:
+    with suppress(json.JSONDecodeError):
+        if isinstance(record := json.loads(line), dict):
+            return record
+    raise ValueError(f"line {number} is not one JSON object")
 
 
 def _picked(records: list[dict[str, Any]], columns: tuple[Any, Any]) -> list[tuple[Any, Any]]:
