@@ -115,3 +115,10 @@ def test_each_probe_measures_its_own_divergence(make, shape):
     assert float(estimate) == pytest.approx(
         float(judge.divergence(original + 1e-3 * step, original)), rel=0.1
     )
+
+
+def test_fading_answers_are_noticed_before_they_tip():
+    original = 4 * torch.eye(3).repeat(10, 1)
+    judge = Classifier(original, "abc")
+    assert not judge.fades(original * 0.8, original)
+    assert judge.fades(original * torch.tensor([1, 1, 0.4]), original)

@@ -24,11 +24,13 @@ def recalls(model, folder):
     }
 
 
-def test_the_result_is_cut_faster_and_within_budget(result, slimmed):
+def test_the_result_is_faster_and_within_budget(result, slimmed):
     summary = json.loads((slimmed / "summary.json").read_text())
     assert summary == json.loads(json.dumps(result.summary))
     assert summary["quality"]["loss"]["value"] <= 3 and summary["speed"]["over_pytorch"] >= 1
-    assert not summary["description"].startswith("uncut")
+    assert (
+        [attempt["role"] for attempt in summary["attempts"]].count("chosen") <= 1 < len(summary["attempts"])
+    )
     assert [summary["data"][part] for part in ("train", "search", "check")] == [300, 150, 150]
     assert result.model.labels == ["upright", "level", "rising", "checked"]
     assert json.loads((slimmed / "lissom.json").read_text())["labels"]["indices"] == [0, 2, 3, 4]

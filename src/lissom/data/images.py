@@ -1,5 +1,6 @@
 """From a photo, however it was saved, to the tensor that a model takes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -58,6 +59,8 @@ class ImagePreprocessing:
     interpolation: Interpolation = "bilinear"
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    # An odd leftover puts the crop between two pixels. transformers rounds down, and timm to even.
+    round_down: bool = False
 
     chunk: ClassVar = 1  # inputs that one thread prepares at a time
 
@@ -148,7 +151,9 @@ class ImagePreprocessing:
             raise UnreadableError(f"at {image.width}x{image.height} it is too thin to resize")
         image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
         top, left = (
-            round((have - want) / 2) if have >= want else -((want - have) // 2)
+            (math.floor if self.round_down else round)((have - want) / 2)
+            if have >= want
+            else -((want - have) // 2)
             for have, want in zip((height, width), self.size, strict=True)
         )
         frame = Image.new(image.mode, self.size[::-1], tuple(round(255 * float(m)) for m in mean.flat))

@@ -123,7 +123,7 @@ def image_preprocessing(folder: Path | None, stem: PatchSpec) -> ImagePreprocess
     interpolation = cast(Interpolation, Image.Resampling(processor.resample).name.lower())
     crop = processor.do_resize and processor.size.get("shortest_edge")
     return ImagePreprocessing(
-        stem.channels, size, resize, "crop" if crop else "squash", interpolation, mean, std
+        stem.channels, size, resize, "crop" if crop else "squash", interpolation, mean, std, round_down=True
     )
 
 

@@ -17,6 +17,8 @@ from lissom.results import ClassScore, Quality
 # right, the fewer changes can be gains. It counts for as much as _PRIOR_CHANGES observed changes.
 _NET_LOSS = ([85, 97.5, SATURATED], [0.25, 0.45, 1])
 _PRIOR_CHANGES = 20
+# The share of clear answers that may lose half of their lead.
+_MOST_FADED = 0.03
 
 
 def assess_answers(
@@ -101,6 +103,12 @@ class Classifier(Judge):
 
     def ease(self, original: Tensor) -> np.ndarray:
         return _margins(original).numpy()
+
+    def fades(self, outputs: Tensor, original: Tensor) -> bool:
+        answers = original.argmax(1)
+        before, after = _margins(original), _margins(outputs, answers)
+        clear = before > self._temperature
+        return bool((after < before / 2)[clear].sum() > _MOST_FADED * clear.sum())
 
     def differences(self, outputs: Tensor, original: Tensor) -> list[Difference]:
         now, before = self.groups(outputs), self.groups(original)

@@ -54,6 +54,10 @@ class Judge(ABC):
         """Numbers (N,) from 0 by which unlabelled inputs are stratified."""
         return np.zeros(len(original), np.int64)
 
+    def fades(self, outputs: Tensor, original: Tensor) -> bool:
+        """Whether answers that were clear are on their way to tipping."""
+        return False
+
     def ease(self, original: Tensor) -> np.ndarray:
         """How far (N,) each of the original's decisions is from tipping."""
         return np.zeros(len(original))

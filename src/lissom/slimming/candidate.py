@@ -30,6 +30,9 @@ def evaluate(workshop: Workshop, goal: Goal, model: Encoder, plan: Plan, runner:
     quality = goal.assess(outputs, split)
     strain = goal.strain(outputs, split)
     keeps_classes = not goal.lost_classes(quality)
+    safe = keeps_classes and not any(
+        job.judge.fades(runner(views).cpu(), wanted) for views, wanted in workshop.rare_views
+    )
     (ms,) = workshop.milliseconds(runner)
     return Candidate(
         model=model,
@@ -40,7 +43,7 @@ def evaluate(workshop: Workshop, goal: Goal, model: Encoder, plan: Plan, runner:
         quality=quality,
         divergence=max(float(job.judge.divergence(outputs, split.outputs)), 1e-9),
         # A lost class sends the search back to milder cuts, whatever the average says.
-        strain=strain if keeps_classes else max(strain, 1.3),
+        strain=strain if safe else max(strain, 1.3),
         keeps_classes=keeps_classes,
     )
 

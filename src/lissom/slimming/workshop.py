@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -10,10 +11,12 @@ from torch import Tensor
 
 from lissom.analysis.importance import OutputProbe, Usage, measure_usage
 from lissom.data import splits
+from lissom.data.augment import augment
 from lissom.data.batch import Batch
 from lissom.data.pool import Pool
 from lissom.families.anatomy import of_encoder
 from lissom.nn import Encoder
+from lissom.quality.guards import MIN_CLASS_INPUTS
 from lissom.runtime.backends import Program, Runner, Runtime, run_all
 from lissom.runtime.timing import time_in_turns, timing_batches
 from lissom.runtime.workload import has_fast_bf16
@@ -23,6 +26,8 @@ from lissom.slimming.plan import Round, Shape
 from lissom.slimming.recovery import Tutor
 from lissom.slimming.resolution import lower_resolution
 from lissom.slimming.tokens import with_layers
+
+_RARE, _MOST_RARE_CLASSES, _VIEWS = 20, 8, 48
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,24 @@ class Workshop:
         self.lightness = int(np.clip(200 / tokens, 1, 16))
         self._turns = 12 if job.encoder.spec.is_text else 5
         self._timing_batches = timing_batches(job.search.pool, job.workload, self._turns)
+
+    @cached_property
+    def rare_views(self) -> list[tuple[Batch, Tensor]]:
+        """For each rare class, many views of its few inputs in the search split, and the original's outputs.
+
+        Three inputs would not show a quarter of a class being lost.
+        """
+        job, random, found = self.job, np.random.default_rng(self.job.seed), []
+        strata, counts = np.unique(job.search.strata, return_counts=True)
+        rare = (counts >= MIN_CLASS_INPUTS) & (counts < _RARE) & (counts < counts.max() / 4)
+        for stratum in strata[rare][np.argsort(counts[rare])][:_MOST_RARE_CLASSES]:
+            rows = np.resize(np.flatnonzero(job.search.strata == stratum), _VIEWS)
+            views = augment(job.search.pool.batch(rows), random)
+            with torch.no_grad():
+                found.append(
+                    (views, job.encoder.head(job.baseline.teacher(views).to(job.workload.device)).cpu())
+                )
+        return found
 
     def _autocast(self) -> torch.autocast:
         device = self.job.encoder.device
