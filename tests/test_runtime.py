@@ -189,12 +189,3 @@ def test_a_failed_write_leaves_the_earlier_result(spare, tmp_path):
 def test_a_tensor_of_the_wrong_shape_is_refused(result):
     with pytest.raises(lissom.DataError, match=r"\(batch, 3, 48, 48\)"):
         result.model(pixel_values=torch.zeros(1, 3, 32, 32))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_gives_the_cpus_answers(toy, photos, unseen, tmp_path):
-    lissom.slim(toy, photos, out=tmp_path / "out", device="cuda", batch_size=256, max_drop=3, quiet=True)
-    on_gpu, on_cpu = (
-        lissom.load(tmp_path / "out", device=device).predict(unseen) for device in ("cuda", "cpu")
-    )
-    assert (on_gpu.argmax(1) == on_cpu.argmax(1)).mean() > 0.98

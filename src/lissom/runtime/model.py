@@ -170,7 +170,7 @@ def open_folder(
         workload = replace(
             workload, threads=threads, device=workload.device if device else here.workload.device
         )
-    runtimes = backends.available(workload)
+    runtimes = backends.available(workload, compiling=not saved.encoder.spec.is_text)
     if backend:
         names = dict.fromkeys(runtime.backend for runtime in runtimes)
         if backend not in names:
