@@ -1,10 +1,12 @@
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 from toys import draw_photos, trained_toy
 
 import lissom
+from lissom import cli
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 
@@ -49,3 +51,14 @@ def slimmed(result, tmp_path_factory):
 def spare(slimmed, tmp_path):
     """A copy of the slimmed folder that a test may damage."""
     return shutil.copytree(slimmed, tmp_path / "spare")
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["lissom", *map(str, words)])
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        return ending.value.code or 0, *capsys.readouterr()
+
+    return run

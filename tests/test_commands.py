@@ -12,18 +12,6 @@ import pytest
 import toys
 
 import lissom
-from lissom import cli
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["lissom", *map(str, words)])
-        with pytest.raises(SystemExit) as ending:
-            cli.main()
-        return ending.value.code or 0, *capsys.readouterr()
-
-    return run
 
 
 def test_slim_writes_the_folder_and_a_short_summary(command, toy, photos, tmp_path):

@@ -70,7 +70,7 @@ def test_a_copied_neuron_is_ranked_last_and_costs_nothing():
     up = model.blocks[1].mlp.up
     up.weight.data[7], up.bias.data[7] = up.weight.data[3], up.bias.data[3]
     inputs = toys.inputs_for(model, 64)
-    usage = measure_usage(of_encoder(model), probe_of(model, inputs)[1], [inputs])
+    usage = measure_usage(of_encoder(model).sublayers, probe_of(model, inputs)[1], [inputs])
     order = width.rank(usage["blocks.1.mlp"]).order
     assert order[-1] in (3, 7)
     cut = width.cut(model, {"blocks.1.mlp": order[:-1]}, usage)
@@ -81,7 +81,7 @@ def test_fisher_scores_predict_the_divergence_of_weakening_a_head():
     model = toys.encoder()
     inputs = toys.inputs_for(model, 64)
     judge, probe = probe_of(model, inputs)
-    scores = measure_usage(of_encoder(model), probe, [inputs] * 20)["blocks.1.attention"].fisher
+    scores = measure_usage(of_encoder(model).sublayers, probe, [inputs] * 20)["blocks.1.attention"].fisher
     before = model(**inputs).double()
     for head, score in enumerate(scores):
         weaker = model.clone()

@@ -179,7 +179,7 @@ def test_only_lissoms_own_folder_is_replaced(result, spare, tmp_path):
 def test_a_failed_write_leaves_the_earlier_result(spare, tmp_path):
     with (
         pytest.raises(lissom.OutputError, match="No space"),
-        atomic.new_folder(spare, folder.check_replaceable) as new,
+        atomic.new_folder(spare, folder.own_files) as new,
     ):
         (new / "lissom.json").write_text("half")
         raise OSError(28, "No space left on device")

@@ -1,5 +1,5 @@
-import accelerate
 import numpy as np
+import pytest
 import torch
 import toys
 
@@ -8,35 +8,39 @@ from lissom.data.pool import Pool
 from lissom.quality.decisions import Classifier
 from lissom.slimming import width
 from lissom.slimming.recovery import Tutor
-from lissom.training.loop import train
+from lissom.training.loop import Lesson, Recipe, Trainer
 
 TERMS = {"error": torch.nn.functional.mse_loss}
 
 
-def batches(count):
-    return [(key, {"input": torch.randn(32, 3)}) for key in range(count)]
+def lessons(count, teacher):
+    for step in range(count):
+        inputs = torch.randn(32, 3)
+        yield Lesson({"input": inputs}, teacher(step, inputs))
 
 
 def test_a_student_learns_its_teacher():
     torch.manual_seed(0)
     teacher, student = torch.nn.Linear(3, 2).requires_grad_(False), torch.nn.Linear(3, 2)
-    history = train(lambda key, batch: teacher(**batch), student, batches(400), TERMS, 300, 0.05)
+    history = Trainer(student, TERMS, Recipe(300, 0.05)).run(lessons(400, lambda step, x: teacher(x)))
     assert history.steps == 300
     torch.testing.assert_close(student.weight, teacher.weight, atol=0.01, rtol=0)
-    assert not accelerate.state.is_initialized()
+
+
+def test_steps_too_small_for_half_precision_still_add_up():
+    student = torch.nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
+    one = torch.nn.init.ones_(student.weight).detach().clone()
+    Trainer(student, TERMS, Recipe(400, 1e-3)).run([Lesson({"input": one}, 0 * one)] * 400)
+    # The mean rate is about half of the peak, and Adam's steps have the rate's size.
+    assert student.weight.item() == pytest.approx(1 - 400 * 1e-3 / 2, abs=0.02)
 
 
 def test_a_loss_that_is_not_finite_keeps_the_last_good_weights():
     student = torch.nn.Linear(3, 2)
-    history = train(
-        lambda key, batch: torch.full((32, 2), torch.nan if key == 4 else 0.0),
-        student,
-        batches(9),
-        TERMS,
-        9,
-        0.05,
+    history = Trainer(student, TERMS, Recipe(9, 0.05)).run(
+        lessons(9, lambda step, x: torch.full((32, 2), torch.nan if step == 4 else 0.0))
     )
-    assert history.steps == 4 and student.weight.isfinite().all()
+    assert history.steps == 4 and history.diverged and student.weight.isfinite().all()
 
 
 def test_recovery_moves_a_cut_model_towards_the_original_and_harms_neither():

@@ -2,6 +2,7 @@
 
 import numpy as np
 import timm
+import tokenizers
 import torch
 import transformers as hf
 from PIL import Image
@@ -177,4 +178,115 @@ def trained_toy(folder):
         schedule.step()
     model.pretrained_cfg |= {"input_size": (3, SIZE, SIZE), "crop_pct": 1.0}
     timm.models._hub.save_for_hf(model, folder, {"label_names": CLASSES}, arguments, safe_serialization=True)
+    return folder
+
+
+_LANGUAGE = _BODY | {
+    "vocab_size": 300,
+    "max_position_embeddings": 128,
+    "intermediate_size": 64,
+    "num_key_value_heads": 2,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+    "pad_token_id": None,
+}
+_ROUTED = _LANGUAGE | {"num_experts_per_tok": 2}
+_QWEN_MOE = _ROUTED | {"num_experts": 8, "moe_intermediate_size": 16}
+DENSE_DECODERS = {
+    "gpt2": _hf(
+        "GPT2LMHeadModel",
+        "GPT2",
+        n_embd=32,
+        n_layer=4,
+        n_head=4,
+        vocab_size=300,
+        n_positions=128,
+        bos_token_id=0,
+        eos_token_id=0,
+    ),
+    "llama": _hf(
+        "LlamaForCausalLM", "Llama", **_LANGUAGE | {"num_key_value_heads": 4}, tie_word_embeddings=True
+    ),
+    "mistral": _hf("MistralForCausalLM", "Mistral", **_LANGUAGE, sliding_window=6),
+    "qwen2": _hf(
+        "Qwen2ForCausalLM",
+        "Qwen2",
+        **_LANGUAGE,
+        use_sliding_window=True,
+        sliding_window=6,
+        max_window_layers=2,
+    ),
+    "qwen3": _hf("Qwen3ForCausalLM", "Qwen3", **_LANGUAGE, head_dim=16),
+}
+MIXTURES = {
+    "granitemoe": _hf(
+        "GraniteMoeForCausalLM",
+        "GraniteMoe",
+        **_ROUTED,
+        residual_multiplier=0.4,
+        logits_scaling=2.0,
+        attention_multiplier=0.2,
+    ),
+    "mixtral": _hf("MixtralForCausalLM", "Mixtral", **_ROUTED),
+    "qwen2_moe": _hf(
+        "Qwen2MoeForCausalLM",
+        "Qwen2Moe",
+        **_QWEN_MOE,
+        shared_expert_intermediate_size=16,
+        decoder_sparse_step=2,
+    ),
+    "qwen3_moe": _hf("Qwen3MoeForCausalLM", "Qwen3Moe", **_QWEN_MOE, mlp_only_layers=[1]),
+    "olmoe": _hf("OlmoeForCausalLM", "Olmoe", **_ROUTED, num_experts=8),
+    "gpt_oss": _hf(
+        "GptOssForCausalLM",
+        "GptOss",
+        **_ROUTED | {"max_position_embeddings": 131072},
+        num_local_experts=8,
+        head_dim=8,
+        sliding_window=6,
+    ),
+    "deepseek_v3": _hf(
+        "DeepseekV3ForCausalLM",
+        "DeepseekV3",
+        **_ROUTED | {"num_key_value_heads": 4},
+        n_routed_experts=8,
+        moe_intermediate_size=16,
+        n_group=2,
+        topk_group=1,
+        first_k_dense_replace=1,
+        q_lora_rank=16,
+        kv_lora_rank=16,
+        qk_rope_head_dim=4,
+        qk_nope_head_dim=8,
+        v_head_dim=6,
+    ),
+}
+DECODERS = DENSE_DECODERS | MIXTURES
+
+
+def decoder(family):
+    torch.manual_seed(0)
+    model = shaken(DECODERS[family]())
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.2)
+    return model
+
+
+def byte_tokenizer():
+    """Like GPT-2's, but with a token for each byte and few more, so that it splits other scripts' characters."""
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(sentences(200), 300, special_tokens=["<|end|>"], show_progress=False)
+    template = "{% for message in messages %}<|end|>{{ message.role }}: {{ message.content }}{% endfor %}"
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer._tokenizer,
+        bos_token="<|end|>",
+        eos_token="<|end|>",
+        chat_template=template,
+    )
+
+
+def saved_decoder(family, folder):
+    decoder(family).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
     return folder

@@ -13,10 +13,13 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     DISABLE_SAFETENSORS_CONVERSION="1",
 )
+# PyTorch keeps a second copy of each CPU kernel, half a megabyte a shape, and texts have a thousand shapes.
+os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 if TYPE_CHECKING:
     from lissom.api.compare import compare
     from lissom.api.demo import demo
+    from lissom.api.inspect import inspect
     from lissom.api.load import load, tune
     from lissom.api.run import run
     from lissom.api.slim import slim
@@ -30,13 +33,14 @@ __all__ = [
     "OutputError",
     "compare",
     "demo",
+    "inspect",
     "load",
     "run",
     "slim",
     "tune",
 ]
 
-_HOMES = {"compare": "compare", "demo": "demo", "load": "load", "run": "run", "slim": "slim", "tune": "load"}
+_HOMES = {name: name for name in ("compare", "demo", "inspect", "load", "run", "slim")} | {"tune": "load"}
 
 
 def __getattr__(name: str) -> Any:

@@ -27,6 +27,12 @@ DATA_HELP = (
 )
 
 Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
+Quiet = Annotated[bool, Option("--quiet", help="Show no progress.")]
+Precision = Annotated[str | None, _option("Model", "fp32, bf16 or fp16.")]
+NoSpecialTokens = Annotated[
+    bool, _option("Model", "A language model's tokenizer adds none.", "--no-special-tokens")
+]
+ChatTemplate = Annotated[bool, _option("Model", "Each text is a user's message.", "--chat-template")]
 Revision = Annotated[str | None, _option("Model", "A branch, tag or commit on the Hub.")]
 Arch = Annotated[str | None, _option("Model", "The timm or Hub name of a weights file's architecture.")]
 Labels = Annotated[str | None, _option("Model", "The names of its outputs: a file of them, or a,b,c.")]
@@ -77,7 +83,9 @@ def _keywords(context: typer.Context) -> Iterator[dict[str, Any]]:
 
 
 def _show(result: object, folder: str) -> None:
-    print(f"{result}\n{'Report':<14}{Path(folder) / 'report.html'}")
+    from lissom.report.text import with_report
+
+    print(with_report(result, Path(folder)))
 
 
 def _numbers(name: str, text: str) -> list[float]:
@@ -93,7 +101,9 @@ def slim(
     model: Annotated[str, Argument(help=MODEL_HELP)],
     data: Annotated[str, Argument(help=DATA_HELP)],
     out: Annotated[str, Option("--out", "-o", help="The folder to write.")],
-    max_drop: Annotated[float | None, _option("Budget", "Points of accuracy to give up. Default: 1.")] = None,
+    max_drop: Annotated[
+        float | None, _option("Budget", "Points of accuracy to lose (1), or percent of perplexity (10).")
+    ] = None,
     min_agreement: Annotated[
         float | None, _option("Budget", "Percent of answers to keep. Default: 95.")
     ] = None,
@@ -129,7 +139,10 @@ def slim(
     tokenizer: Tokenizer = None,
     prompt: Prompt = None,
     max_length: MaxLength = None,
-    quiet: Annotated[bool, Option("--quiet", help="Show no progress.")] = False,
+    precision: Precision = None,
+    no_special_tokens: NoSpecialTokens = False,
+    chat_template: ChatTemplate = False,
+    quiet: Quiet = False,
     debug: Debug = False,
 ) -> None:
     """Make a model faster, within a quality budget. Ctrl-C saves the best one so far."""
@@ -138,12 +151,61 @@ def slim(
 
 
 @app.command()
+def inspect(
+    context: typer.Context,
+    model: Annotated[str, Argument(help=MODEL_HELP)],
+    data: Annotated[
+        list[str] | None, Argument(help=f"Each is one data set, or one photo. {DATA_HELP}")
+    ] = None,
+    *,
+    out: Annotated[str, Option("--out", "-o", help="The folder to write.")],
+    text: Annotated[list[str] | None, _option("Data", "A text, in place of DATA. Repeatable.")] = None,
+    layers: Annotated[str | None, _option("Views", "Show the maps of these layers, such as 0,4-6.")] = None,
+    heads: Annotated[str | None, _option("Views", "Show the maps of these heads, likewise.")] = None,
+    figures: Annotated[str | None, _option("Views", "Also write the figures, as svg or pdf.")] = None,
+    sample: Annotated[
+        int | None, _option("Views", "Inputs for importance and contributions. Default: 32.")
+    ] = None,
+    exact: Annotated[bool, _option("Views", "Also remove each head in turn. Slow.", "--exact")] = False,
+    no_attention: Annotated[bool, _option("Views", "Look only at the experts.", "--no-attention")] = False,
+    text_column: TextColumn = None,
+    limit: Limit = None,
+    seed: Seed = None,
+    batch_size: Annotated[int | None, _option("Speed", "Inputs at a time. Default: 8.")] = None,
+    device: Device = None,
+    threads: Threads = None,
+    precision: Precision = None,
+    max_memory: Annotated[
+        str | None, _option("Speed", "Offload a language model past this, such as 6GB.")
+    ] = None,
+    revision: Revision = None,
+    arch: Arch = None,
+    mean: Mean = None,
+    std: Std = None,
+    resize: Resize = None,
+    fit: Fit = None,
+    interpolation: Interpolation = None,
+    output: Output = None,
+    tokenizer: Tokenizer = None,
+    prompt: Prompt = None,
+    max_length: MaxLength = None,
+    no_special_tokens: NoSpecialTokens = False,
+    chat_template: ChatTemplate = False,
+    quiet: Quiet = False,
+    debug: Debug = False,
+) -> None:
+    """Show what each attention head does, and what a mixture of experts routes where."""
+    with _keywords(context) as keywords:
+        _show(lissom.inspect(keywords.pop("model"), *keywords.pop("data", ()), **keywords), out)
+
+
+@app.command()
 def demo(
     context: typer.Context,
     out: Annotated[str, Option("--out", "-o", help="The folder to write.")] = "lissom-demo",
     debug: Debug = False,
 ) -> None:
-    """Slim a sentence embedder on the Python standard library's docstrings, within five minutes."""
+    """Slim a sentence embedder and inspect an image model, with nothing to supply, within five minutes."""
     with _keywords(context) as keywords:
         _show(lissom.demo(**keywords), out)
 

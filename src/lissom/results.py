@@ -149,3 +149,79 @@ class Summary:
     changes: list[Change]
     options: dict[str, Any]
     seconds: float
+
+
+@dataclass(frozen=True)
+class Fluency:
+    """A language model against the original, on the same texts."""
+
+    inputs: int
+    tokens: int
+    original: float
+    score: float
+    loss: Estimate  # the rise in perplexity, in percent
+    divergence: float  # KL, in nats a token
+    measure: str = "perplexity"
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Of a language model, for a whole batch."""
+
+    prompt_tokens_a_second: float
+    generated_tokens_a_second: float
+    seconds: float  # for both
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
+class LanguageSpeed:
+    batch_size: int
+    threads: int
+    machine: str
+    runtime: str
+    original: Pace
+    slimmed: Pace
+    over_pytorch: float
+
+
+@dataclass(frozen=True)
+class Generation:
+    prompt: str
+    original: str
+    slimmed: str
+
+
+@dataclass(frozen=True)
+class LanguageAttempt:
+    """Scored on the search split. Rises in perplexity are in percent."""
+
+    description: str
+    size: float
+    rise_when_cut: float
+    rise: float
+    steps: int
+    role: Literal["chosen", "failed the final check", "tried"] = "tried"
+
+
+@dataclass(frozen=True)
+class LanguageSummary:
+    """All that `slim` found for a language model: the content of `summary.json`."""
+
+    model: str
+    revision: str | None
+    goal: str
+    description: str
+    quality: Fluency
+    speed: LanguageSpeed
+    parameters: tuple[int, int]
+    preprocessing: str
+    data: DataUse
+    notes: list[str]
+    attempts: list[LanguageAttempt]
+    generations: list[Generation]
+    plan: dict[str, Any]
+    kept: dict[str, list[int]]  # original indices, by such names as "layers" and "3.experts"
+    provenance: dict[str, Any]
+    options: dict[str, Any]
+    seconds: float

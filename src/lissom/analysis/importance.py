@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from lissom.analysis.watch import watching
 from lissom.data.batch import Batch, batch_size
-from lissom.families.anatomy import Anatomy
+from lissom.families.anatomy import Sublayer
+from lissom.quality.judge import Harm
 
 # Runs the model on a batch, and gives a random scalar whose squared change measures harm to its outputs.
 OutputProbe = Callable[[Batch], Tensor]
@@ -28,40 +29,43 @@ class Usage:
 
 
 def sensitivities(
-    layers: Mapping[str, nn.Module], probe: OutputProbe, batch: Batch
+    layers: Mapping[str, nn.Module], probe: OutputProbe, batch: Batch, at_input: bool = False
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
     """For each linear layer: its name, its input (B, N, in), and the gradient (B, N, out) at its output.
 
-    Packed text comes as (T, 1, ...): each token then counts as an input of its own.
+    Texts that are packed together come as (T, 1, ...): each token then counts as an input of its own.
     """
     seen: dict[str, tuple[Tensor, Tensor]] = {}
     with torch.enable_grad(), watching(layers, lambda name, x, y: seen.update({name: (x, y)})):
         total = probe(batch)
-    gradients = torch.autograd.grad(total, [output for _, output in seen.values()], materialize_grads=True)
+    places = [x if at_input else output for x, output in seen.values()]
+    gradients = torch.autograd.grad(total, places, materialize_grads=True)
     for (name, (x, _)), gradient in zip(seen.items(), gradients, strict=True):
-        shape = (-1, 1) if "input_ids" in batch else x.shape[:2]
+        shape = (-1, 1) if len(x) < batch_size(batch) else (batch_size(batch), -1)
         yield (
             name,
-            x.detach().float().reshape(*shape, x.shape[2]),
-            gradient.float().reshape(*shape, gradient.shape[2]),
+            x.detach().float().reshape(*shape, x.shape[-1]),
+            gradient.float().reshape(*shape, gradient.shape[-1]),
         )
 
 
-def measure_usage(anatomy: Anatomy, probe: OutputProbe, batches: Iterable[Batch]) -> dict[str, Usage]:
+def measure_usage(
+    sublayers: Mapping[str, Sublayer], probe: OutputProbe, batches: Iterable[Batch], gram: bool = True
+) -> dict[str, Usage]:
     """Streams over the batches. Gradients are squared for each input: their mean is zero before a cut."""
     sums: dict[str, dict[str, Tensor]] = defaultdict(lambda: defaultdict(lambda: torch.tensor(0.0)))
-    layers, inputs = {name: sublayer.down for name, sublayer in anatomy.sublayers.items()}, 0
+    layers, inputs = {name: sublayer.down for name, sublayer in sublayers.items()}, 0
     for batch in batches:
         inputs += batch_size(batch)
-        for name, x, gradient in sensitivities(layers, probe, batch):
-            pull = gradient @ layers[name].weight.detach()
-            by_channel = (x * pull).sum(1)
-            by_unit = by_channel.unflatten(1, (-1, anatomy.sublayers[name].unit_width)).sum(2)
-            rows, total = nn.functional.pad(x.flatten(0, 1), (0, 1), value=1.0), sums[name]
+        for name, x, pull in sensitivities(layers, probe, batch, at_input=True):
+            by_unit = (x * pull).sum(1).unflatten(1, (-1, sublayers[name].unit_width)).sum(2)
+            total = sums[name]
             total["fisher"] = total["fisher"] + by_unit.square().sum(0)
             total["whole"] = total["whole"] + by_unit.sum(1).square().sum()
             total["pull"] = total["pull"] + pull.square().sum((0, 1))
-            total["gram"] = total["gram"] + rows.T @ rows
+            if gram:
+                rows = nn.functional.pad(x.flatten(0, 1), (0, 1), value=1.0)
+                total["gram"] = total["gram"] + rows.T @ rows
     return {
         name: Usage(
             total["fisher"].cpu() / inputs,
@@ -71,3 +75,21 @@ def measure_usage(anatomy: Anatomy, probe: OutputProbe, batches: Iterable[Batch]
         )
         for name, total in sums.items()
     }
+
+
+@torch.no_grad()
+def ablations(
+    sublayer: Sublayer, outputs: Callable[[Batch], Tensor], harm: Harm, batch: Batch, original: Tensor
+) -> Tensor:
+    """The divergence (units,) from the `original` outputs with each unit's output set to zero in turn."""
+    divergences = []
+    for unit in range(sublayer.units):
+
+        def silence(_: nn.Module, inputs: tuple[Tensor, ...], unit: int = unit) -> Tensor:
+            x = inputs[0].clone()
+            x[..., unit * sublayer.unit_width : (unit + 1) * sublayer.unit_width] = 0
+            return x
+
+        with sublayer.down.register_forward_pre_hook(silence):
+            divergences.append(harm.divergence(outputs(batch), original))
+    return torch.stack(divergences).cpu()

@@ -13,9 +13,9 @@ from lissom.api.tables import TABLE_SUFFIXES, checked_target, write_table
 from lissom.data import splits
 from lissom.data.batch import Batch
 from lissom.data.labels import UNLABELLED, Classes, match_labels, present
-from lissom.data.pool import Reader
+from lissom.data.pool import Reader, nothing_readable
 from lissom.data.sources import Example
-from lissom.errors import DataError, ModelError, OptionError, some
+from lissom.errors import ModelError, OptionError, some
 from lissom.families.convert import convert
 from lissom.nn import Encoder
 from lissom.quality.decisions import assess_answers
@@ -103,7 +103,7 @@ def compare(
                 f"{name} does not take and give what {names[0]} does; compare models of one task"
             )
 
-    examples = source_for(first, text_column, label_column, labels=not no_labels).read(data)
+    examples = source_for(first.preprocessing, text_column, label_column, labels=not no_labels).read(data)
     classes, labels = match_labels(task, first.classes, [example.label for example in examples])
     allowed = present(task, labels) if only_classes else None
     rows = np.sort(splits.draw(labels, limit, seed))
@@ -113,9 +113,7 @@ def compare(
     ]
     readable = np.all([one.readable for one in passes], axis=0)
     if not readable.any():
-        raise DataError(
-            f"none of the inputs can be read, such as {examples[0].name}; mend them, or give others"
-        )
+        raise nothing_readable({name: reason for one in passes for name, reason in one.unreadable.items()})
     outputs, labels = [one.outputs[readable] for one in passes], labels[readable]
     truth = labels if (labels != UNLABELLED).sum() > (task != "classes") else None
     if task == "classes":
@@ -166,6 +164,7 @@ class _Pass:
         if decides and not (places[eligible] >= 0).any():
             raise ModelError(f"{name} has none of the first model's classes; name them alike with --labels")
         self.readable, self.truncated = np.zeros(len(examples), bool), 0
+        self.unreadable: dict[str, str] = {}
         self.outputs = (
             np.zeros(len(examples), int)
             if decides
@@ -178,6 +177,8 @@ class _Pass:
                 )
                 self.readable[row] = True
                 self.truncated += answer.truncated
+            else:
+                self.unreadable[examples[row].name] = str(answer)
 
 
 def _qualities(scores: list[Quality]) -> pd.DataFrame:

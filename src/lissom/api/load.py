@@ -4,8 +4,10 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from lissom.data.pool import Preprocessing
+from lissom.data.texts import TextPreprocessing
 from lissom.errors import ModelError, OptionError
 from lissom.families.original import Original
 from lissom.runtime import atomic, folder
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 PathLike = str | os.PathLike[str]
+Own = TypeVar("Own", bound=Preprocessing)
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,8 @@ class Overrides:
             raise OptionError(f"there is no option {min(unknown)!r}; check its spelling")
         return cls(**options)
 
-    def applied_to(self, original: Original) -> Original:
-        anatomy, is_text = original.anatomy, original.spec.is_text
+    def of_preprocessing(self, preprocessing: Own) -> Own:
+        is_text = isinstance(preprocessing, TextPreprocessing)
         photo = {name: getattr(self, name) for name in ("mean", "std", "resize", "fit", "interpolation")}
         text = {name: getattr(self, name) for name in ("prompt", "max_length")}
         own, others = (text, photo) if is_text else (photo, text)
@@ -50,7 +53,10 @@ class Overrides:
             raise OptionError(
                 f"--{misplaced[0]} does not apply to a model of {'text' if is_text else 'photos'}; drop it"
             )
-        preprocessing = original.preprocessing.overridden(**own)
+        return preprocessing.overridden(**own)  # type: ignore[return-value]
+
+    def applied_to(self, original: Original) -> Original:
+        anatomy, preprocessing = original.anatomy, self.of_preprocessing(original.preprocessing)
         prompts = {getattr(one, "prompt", "") for one in (preprocessing, original.preprocessing)}
         if original.spec.head.skip and len(prompts) > 1:
             raise OptionError(
@@ -76,14 +82,14 @@ def is_lissoms(model: object) -> bool:
     return isinstance(model, Model) or _saved_folder(model) is not None
 
 
-def open_original(model: object, overrides: Overrides) -> Original:
+def open_original(model: object, overrides: Overrides, any_head: bool = False) -> Original:
     if isinstance(model, Model):
         return overrides.applied_to(model.source)
     if path := _saved_folder(model):
         return overrides.applied_to(as_original(folder.read_model(path), path))
     from lissom.families.loading import Loader  # slow to import, and a slimmed model does not need it
 
-    loader = Loader(overrides.revision, overrides.arch, overrides.tokenizer, overrides.prompt)
+    loader = Loader(overrides.revision, overrides.arch, overrides.tokenizer, overrides.prompt, any_head)
     return overrides.applied_to(loader.load(model))
 
 
@@ -131,7 +137,8 @@ def tune(
         raise ModelError(f"{path} has no {folder.MANIFEST}; give a folder that `lissom slim` wrote")
     atomic.check_writable(path / folder.TUNING)
     model, race = open_folder(path, batch_size, threads, device, retune=True)
-    rows = [(runtime, "chosen" if runtime == model.engine else "slower") for runtime in race.runners]
+    passed = dict.fromkeys([*race.runners, *sorted(race.ms, key=race.ms.__getitem__)])
+    rows = [(runtime, "chosen" if runtime == model.engine else "slower") for runtime in passed]
     return pd.DataFrame(
         {"runtime": runtime.title(model.is_int8), "ms": race.ms.get(runtime), "outcome": outcome}
         for runtime, outcome in (*rows, *race.refused.items())

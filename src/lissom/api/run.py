@@ -42,7 +42,7 @@ def run(
     )
     if spec.head.task == "tokens" and not raw:
         raise OptionError("patch features do not fit in a table; write them with -o FILE.npy")
-    source = source_for(loaded.source, text_column, None, whole=True)
+    source = source_for(loaded.preprocessing, text_column, None, whole=True)
     examples = [
         example
         for data in inputs

@@ -1,16 +1,17 @@
 """`slim`: make a model faster, within a budget."""
 
 import math
-import shutil
-import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from lissom.api import slim_language
 from lissom.api.load import Overrides, PathLike, open_original
+from lissom.api.result import Files, Result, new_files
+from lissom.api.subjects import Reading, find_language_model, refuse_given
 from lissom.data.images import ImagePreprocessing
-from lissom.errors import OptionError, OutputError
+from lissom.errors import OptionError
 from lissom.nn import PatchSpec
 from lissom.report import figures, pages, text
 from lissom.report.progress import showing_progress
@@ -19,38 +20,28 @@ from lissom.runtime import atomic, folder
 from lissom.runtime.model import Model, source_for
 from lissom.runtime.workload import Workload, torch_threads
 from lissom.slimming import account, pipeline
+from lissom.slimming.causal import search as causal
+from lissom.slimming.causal.corpus import read_texts
 from lissom.slimming.clock import Clock
 from lissom.slimming.goal import Goal, Request
 from lissom.slimming.job import Job, prepare
 from lissom.slimming.plan import read_plan
 from lissom.slimming.verdict import Verdict
 
+if TYPE_CHECKING:
+    from lissom.families.language import LanguageModel
+
 _SAMPLE_PHOTOS = 4
 # Starting Python and importing PyTorch come before this module can look at a clock.
 _START_UP_SECONDS = 6
 
 
-class SlimResult:
-    """A slimmed model that was saved, reloaded and checked. In a notebook it shows its report."""
+class SlimResult(Result):
+    """A slimmed model that was saved, reloaded and checked."""
 
-    def __init__(self, model: Model, summary: Summary, files: tempfile.TemporaryDirectory[str]) -> None:
+    def __init__(self, model: Model, summary: Summary, files: Files) -> None:
+        super().__init__(asdict(summary), text.summary_text(summary), files, folder.own_files)
         self.model = model
-        self.summary: dict[str, Any] = asdict(summary)
-        self._text, self._files = text.summary_text(summary), files
-
-    def save(self, directory: PathLike) -> Path:
-        """Writes the output folder, whole or not at all."""
-        target = Path(directory).expanduser()
-        with atomic.new_folder(target, folder.check_replaceable) as staging:
-            for file in Path(self._files.name).iterdir():
-                shutil.copyfile(file, staging / file.name)
-        return target
-
-    def __repr__(self) -> str:
-        return self._text
-
-    def _repr_html_(self) -> str:
-        return pages.in_frame((Path(self._files.name) / folder.REPORT).read_text("utf-8"))
 
 
 def slim(
@@ -76,14 +67,18 @@ def slim(
     minutes: float = 15,
     seed: int | None = None,
     plan: PathLike | None = None,
+    precision: str | None = None,
+    no_special_tokens: bool = False,
+    chat_template: bool = False,
     quiet: bool = False,
     **overrides: Any,
-) -> SlimResult:
+) -> Any:
     """The fastest version of `model` that stays within a quality budget on `data`.
 
     The budget is `max_drop` points of accuracy (1 by default) or, without labels, `min_agreement` percent
     of answers unchanged (95). `speedup` or `size` asks for the best quality that reaches that instead.
-    `overrides` are as for `load`; docs/slimming.md describes every option.
+    For a causal language model `max_drop` is the rise in perplexity, in percent (10), and the result is a
+    `LanguageResult`; otherwise it is a `SlimResult`. `overrides` are as for `load`; docs/slimming.md describes every option.
     """
     request = Request(
         max_drop,
@@ -98,20 +93,40 @@ def slim(
         raise OptionError("--minutes and --limit must be above zero, and --seed must not be negative")
     if only_classes and no_labels:
         raise OptionError("--only-classes reads the classes from the labels; drop it or --no-labels")
-    if out is not None:
-        folder.check_replaceable(Path(out).expanduser())
+    reading, stated = Reading(precision, no_special_tokens, chat_template), Overrides.of(overrides)
+    target, replay = (None if path is None else Path(path).expanduser() for path in (out, plan))
+    options = asdict(request) | asdict(workload) | {"only_classes": only_classes, "no_labels": no_labels}
+    options |= {"limit": limit, "minutes": minutes}
 
-    clock = Clock(60 * minutes - _START_UP_SECONDS)
-    with showing_progress(not quiet, lambda: clock.left) as clock.announce, torch_threads(workload.threads):
-        clock.announce("Loading the model")
-        original = open_original(model, Overrides.of(overrides))
-        source = source_for(original, text_column, label_column, labels=not no_labels)
+    def of_language(language: "LanguageModel") -> Result:
+        unfit = {"min_agreement": min_agreement, "protect": request.protect, "keep_index": keep_index}
+        refuse_given("a language model", **unfit, only_classes=only_classes, label_column=label_column)
+        if target:
+            atomic.check_replaceable(target, slim_language.own_files)
+        documents, replayed = reading.documents(language, stated), replay and causal.read_plan(replay)
+        examples, set_aside = source_for(documents, text_column, None, labels=False).read_with_check(
+            data, eval_data
+        )
+        options["seed"] = seed if seed is not None else replayed.seed if replayed else 0
+        texts = read_texts(examples, set_aside, documents, limit, options["seed"], workload.threads)
+        rise = None if speedup or size else causal.DEFAULT_RISE if max_drop is None else max_drop
+        dtype, aim = reading.dtype(language.dtype, workload.device), causal.Aim(rise, speedup, size)
+        return slim_language.slim_language(
+            language, dtype, texts, aim, replayed or None, workload, clock, options
+        )
+
+    def of_encoder() -> Result:
+        reading.refuse_for_encoder()
+        refuse_given("an encoder, whose precision is searched", precision=precision)
+        if target:
+            atomic.check_replaceable(target, folder.own_files)
+        original = open_original(model, stated)
+        source = source_for(original.preprocessing, text_column, label_column, labels=not no_labels)
         examples, set_aside = source.read_with_check(data, eval_data)
         for name in request.protect if original.classes else ():
             original.classes.find(name)
-        replayed = None if plan is None else read_plan(Path(plan).expanduser(), original.spec)
-        if seed is None:
-            seed = replayed.seed if replayed else 0
+        replayed = None if replay is None else read_plan(replay, original.spec)
+        options["seed"] = seed if seed is not None else replayed.seed if replayed else 0
         job = prepare(
             original,
             examples,
@@ -119,26 +134,23 @@ def slim(
             only_classes=only_classes,
             keep_index=keep_index,
             limit=limit,
-            seed=seed,
+            seed=options["seed"],
             workload=workload,
             clock=clock,
             plan=replayed,
         )
-        options = asdict(request) | asdict(workload) | {"only_classes": only_classes, "no_labels": no_labels}
-        options |= {"limit": limit, "minutes": minutes, "seed": seed}
-        try:
-            files = tempfile.TemporaryDirectory(prefix="lissom-")
-            place = Path(files.name)
+        with new_files() as (files, place):
             summary, verdict = pipeline.slim(job, Goal.of(request, job), replayed, place, clock, options)
             folder.write_json(place / folder.SUMMARY, asdict(summary))
             (place / folder.REPORT).write_text(_page(job, verdict, summary), "utf-8")
-        except OSError as error:
-            raise OutputError(
-                f"cannot write to the temporary folder ({error.strerror}); free space or set TMPDIR"
-            ) from error
-    result = SlimResult(verdict.model, summary, files)
-    if out is not None:
-        result.save(out)
+        return SlimResult(verdict.model, summary, files)
+
+    clock = Clock(60 * minutes - _START_UP_SECONDS)
+    with showing_progress(not quiet, lambda: clock.left) as clock.announce, torch_threads(workload.threads):
+        clock.announce("Loading the model")
+        result = of_language(found) if (found := find_language_model(model, stated)) else of_encoder()
+    if target:
+        result.save(target)
     return result
 
 

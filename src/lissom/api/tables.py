@@ -26,6 +26,6 @@ def checked_target(output: PathLike, suffixes: Collection[str]) -> Path:
 
 def write_table(table: pd.DataFrame, file: Path) -> None:
     if file.suffix.lower() == ".csv":
-        for_spreadsheet(table).to_csv(file, index=False)
+        for_spreadsheet(table).to_csv(file, index=False, errors="replace")
     else:
         table.to_json(file, orient="records", lines=True)

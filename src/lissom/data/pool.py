@@ -2,11 +2,11 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -40,6 +40,23 @@ def decode(examples: Iterable[Example], preprocessing: Preprocessing, threads: i
                 yield from ahead.popleft().result()
         while ahead:
             yield from ahead.popleft().result()
+
+
+def windows(
+    examples: Iterable[Example], preprocessing: Preprocessing, size: int, threads: int
+) -> Iterator[tuple[dict[int, Any], list[list[int]]]]:
+    """A stretch of the examples at a time, decoded, by row; and the rows of each batch of readable ones."""
+    decoded = enumerate(decode(examples, preprocessing, threads))
+    while window := dict(islice(decoded, size * preprocessing.chunk)):
+        lengths = {row: len(item) for row, item in window.items() if isinstance(item, np.ndarray)}
+        # Texts of like length go together, so that attention has little padding to look at.
+        rows = sorted(lengths, key=lengths.__getitem__)
+        yield window, [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def nothing_readable(reasons: Mapping[str, str]) -> DataError:
+    name, reason = next(iter(reasons.items()))
+    return DataError(f"none of the inputs can be read, such as {name} ({reason}); mend them, or give others")
 
 
 @dataclass(frozen=True)
@@ -92,12 +109,6 @@ class Reader:
                 rows.append(row)
                 inputs.append(prepared)
         return Pool(self.preprocessing, [examples[row].name for row in rows], inputs, labels[rows])
-
-    def nothing_readable(self) -> DataError:
-        name, reason = next(iter(self.unreadable.items()))
-        return DataError(
-            f"none of the inputs can be read, such as {name} ({reason}); mend them, or give others"
-        )
 
     @property
     def fingerprint(self) -> str:

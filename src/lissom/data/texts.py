@@ -60,14 +60,22 @@ class TextPreprocessing:
         tokenizer.enable_padding(pad_id=self.pad_id, pad_token=tokenizer.id_to_token(self.pad_id))
         return tokenizer.to_str()
 
+    def _completed(self, text: str) -> str:
+        return self.prompt + text[:MAX_CHARACTERS]
+
+    @property
+    def _wrapped(self) -> bool:
+        """Whether the tokenizer adds its special tokens."""
+        return True
+
     def prepare(self, item: object) -> np.ndarray:
         """A text, or its padded token ids -> ids (length,), over `max_length` if it is to be cut."""
         if isinstance(item, str):
             try:
-                (self.prompt + item).encode()
+                (text := self._completed(item)).encode()
             except UnicodeError as error:
                 raise UnreadableError("it is not valid Unicode") from error
-            (encoding,) = self._tokenizer.encode_batch_fast([self.prompt + item[:MAX_CHARACTERS]])
+            (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=self._wrapped)
             if not encoding.ids:
                 raise UnreadableError("it has no tokens")
             return np.array(encoding.ids, np.int32)
@@ -77,6 +85,41 @@ class TextPreprocessing:
         ids = ids[ids != self.pad_id]
         self.arguments(ids[None, : self.max_length])
         return ids.astype(np.int32)
+
+    def pieces(self, item: object) -> list[str]:
+        """Each token that the model reads, as its part of the text. It is empty within a character."""
+        ids = self.collate([self.prepare(item)])["input_ids"][0].tolist()
+        if not isinstance(item, str):
+            return [*map(self.spelt, ids)]
+        encoding = self._tokenizer.encode(text := self._completed(item), add_special_tokens=self._wrapped)
+        pieces, reached = [], 0
+        for token, own, (_, end), added in zip(
+            ids, encoding.ids, encoding.offsets, encoding.special_tokens_mask, strict=False
+        ):
+            written = token == own and not (added and end == 0)
+            pieces.append(text[reached:end] if written else self.spelt(token))
+            reached = max(reached, end)
+        return pieces
+
+    def spelt(self, token: int) -> str:
+        """One token alone; its number if there is no tokenizer, or it is only part of a character."""
+        text = self._tokenizer.decode([token], skip_special_tokens=False) if self.tokenizer else ""
+        return text if text and "\ufffd" not in text else f"<{token}>"
+
+    def framing(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before a text, and after it."""
+        if not self.tokenizer:
+            return [], []
+        encoding = self._tokenizer.encode("a")
+        added = encoding.special_tokens_mask
+        return encoding.ids[: added.index(0)], encoding.ids[len(added) - added[::-1].index(0) :]
+
+    def ordinary_tokens(self) -> np.ndarray:
+        """The ids of all but the special and the unused ones."""
+        if not self.tokenizer:
+            return np.setdiff1d(np.arange(self.vocabulary), [self.pad_id])
+        special = [*self._tokenizer.get_added_tokens_decoder(), self.pad_id]
+        return np.setdiff1d(np.arange(self._tokenizer.get_vocab_size()), special)
 
     def truncates(self, prepared: np.ndarray) -> bool:
         return len(prepared) > self.max_length

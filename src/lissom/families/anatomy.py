@@ -14,6 +14,11 @@ from lissom.nn.block import Attention, Mlp
 Reading = Callable[..., Tensor]
 
 
+def matrix_of(layer: Any) -> Tensor:
+    """The weight (out, in) of a linear layer, or of GPT-2's kind, which stores it transposed."""
+    return layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
+
+
 @dataclass(frozen=True)
 class Sublayer:
     """`scale * down(mix(up(x)))` and its norm: attention or an MLP, made of units that can be cut.
@@ -30,7 +35,7 @@ class Sublayer:
 
     @property
     def units(self) -> int:
-        return self.down.in_features // self.unit_width
+        return matrix_of(self.down).shape[1] // self.unit_width
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class Anatomy:
     outputs: Reading  # what an encoder of `spec` returns
     patches: Reading | None = None  # the last block's patch features (B, patches, D)
     unused: tuple[str, ...] = ()  # parts of the names of tensors that no output depends on
+    class_token: bool = False  # whether the first token of an image is one
 
     def giving_tokens(self) -> "Anatomy":
         """The same model, read at its patch features."""
@@ -85,5 +91,10 @@ def of_encoder(encoder: Encoder) -> Anatomy:
         if isinstance(part, Attention | Mlp)
     }
     return Anatomy(
-        encoder, encoder.spec, sublayers, encoder.state_dict, lambda model, **inputs: model(**inputs)
+        encoder,
+        encoder.spec,
+        sublayers,
+        encoder.state_dict,
+        lambda model, **inputs: model(**inputs),
+        class_token="class" in encoder.spec.head.pools,
     )

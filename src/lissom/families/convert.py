@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lissom.errors import ModelError, some
-from lissom.families import bert, parts, swin, timm_vit, transformers_vit
+from lissom.families import bert, decoder, parts, swin, timm_vit, transformers_vit
 from lissom.families.anatomy import Anatomy, of_encoder
 from lissom.nn import Encoder
 
@@ -45,7 +45,8 @@ MAX_PARAMETERS = 500_000_000
 def unsupported(kind: str) -> ModelError:
     return ModelError(
         f"{kind} is not supported; lissom takes classifiers and embedders of ViT, DeiT, DINOv2, Swin, BERT, "
-        "DistilBERT, RoBERTa, XLM-RoBERTa and MPNet, and the image towers of CLIP and SigLIP"
+        "DistilBERT, RoBERTa, XLM-RoBERTa and MPNet, the image towers of CLIP and SigLIP, and the "
+        f"language models {', '.join(decoder.TITLES.values())}"
     )
 
 

@@ -17,10 +17,11 @@ from lissom.data.texts import TextPreprocessing
 from lissom.errors import ModelError, some
 from lissom.families import from_timm, sentence
 from lissom.families.convert import FAMILIES, TEXT_BODIES, unsupported
+from lissom.families.decoder import is_decoder
 from lissom.nn import PatchSpec, WordSpec
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
+VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model", "tokenizer.model")
 TOKENIZER_FILES = (
     *VOCABULARY_FILES,
     "merges.txt",
@@ -32,7 +33,7 @@ _PROCESSORS = ("ViT", "DeiT", "Bit", "CLIP", "Siglip")
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     logging = transformers.utils.logging
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
@@ -45,32 +46,34 @@ def _quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def class_name(config: dict[str, Any], embeds: bool = False) -> str:
+def class_name(config: dict[str, Any], embeds: bool = False, any_head: bool = False) -> str:
     """The class to load for a `config.json`. Code that comes with a checkpoint is never run."""
     kind = next(
         iter(config.get("architectures") or ()), config.get("model_type", "a model of no stated type")
     )
-    if embeds:
-        # A sentence-transformers folder uses the bare encoder, whatever head it was pretrained with.
-        kind = kind.partition("For")[0].removesuffix("Model") + "Model"
+    if is_decoder(config.get("model_type"), kind):
+        raise ModelError(
+            f"{kind} generates text, so only inspect, slim and distill take it; "
+            "run it with transformers' AutoModelForCausalLM"
+        )
+    body = kind.partition("For")[0].removesuffix("Model") + "Model"
+    # A sentence-transformers folder uses the bare encoder, whatever head it was pretrained with.
+    if embeds or (any_head and body in TEXT_BODIES and f"transformers.{kind}" not in FAMILIES):
+        kind = body
     if kind not in TEXT_BODIES and (embeds or f"transformers.{kind}" not in FAMILIES):
         raise unsupported(kind)
     return kind
 
 
-def is_text(kind: str) -> bool:
-    return kind in TEXT_BODIES or kind.endswith("ForSequenceClassification")
-
-
 def _needed(keys: Iterable[str], kind: str) -> list[str]:
     spare: tuple[str, ...] = ("position_ids", "mask_token", "relative_position_index")
     spare += () if kind == "BertForSequenceClassification" else ("pooler.",)
-    spare += ("cls.", "lm_head.", "vocab_") if kind in TEXT_BODIES else ()
+    spare += ("cls.", "lm_head.", "vocab_", "classifier.", "qa_outputs.") if kind in TEXT_BODIES else ()
     return sorted(key for key in keys if not any(part in key for part in spare))
 
 
 def from_folder(folder: Path, kind: str) -> nn.Module:
-    with _quiet():
+    with quiet():
         model, report = getattr(transformers, kind).from_pretrained(folder, output_loading_info=True)
     # transformers would fill the gaps with random numbers.
     if missing := _needed(report["missing_keys"], kind):
@@ -87,7 +90,7 @@ def from_weights(path: Path, folder: Path, kind: str) -> nn.Module:
     for name in ("classifier.weight", "cls_classifier.weight", "classifier.out_proj.weight"):
         if name in weights and len(weights[name]) != settings.num_labels:
             settings.num_labels = len(weights[name])
-    with _quiet():
+    with quiet():
         model, report = model_class.from_pretrained(
             None, config=settings, state_dict=weights, output_loading_info=True
         )
@@ -108,7 +111,7 @@ def _size(size: Any) -> tuple[int, int]:
 def image_preprocessing(folder: Path | None, stem: PatchSpec) -> ImagePreprocessing:
     if folder is None or not any((folder / name).exists() for name in PROCESSOR_FILES):
         return ImagePreprocessing(stem.channels, stem.image, stem.image)
-    with _quiet():
+    with quiet():
         processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
     if not type(processor).__name__.startswith(_PROCESSORS):
         raise ModelError(
@@ -127,21 +130,22 @@ def image_preprocessing(folder: Path | None, stem: PatchSpec) -> ImagePreprocess
     )
 
 
+def tokenizer_of(folder: Path | None, tokenizer: Any) -> Any:
+    """`tokenizer` is a loaded one, its folder, or None for any in the model's `folder`."""
+    source = folder if tokenizer is None else tokenizer
+    if not isinstance(source, Path):
+        return source
+    # Given a folder with none, transformers makes up a tokenizer that knows no words.
+    if any((source / name).exists() for name in VOCABULARY_FILES):
+        with quiet():
+            return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    if tokenizer is not None:
+        raise ModelError(f"there is no tokenizer in {source}; give --tokenizer the base model's name")
+    return None
+
+
 def text_preprocessing(folder: Path | None, tokenizer: Any, config: Any, stem: WordSpec) -> TextPreprocessing:
-    """`tokenizer` is a loaded one, its folder, or None for the one in the model's `folder`."""
-    own = tokenizer is None
-    tokenizer = folder if own else tokenizer
-    if isinstance(tokenizer, Path):
-        # Given a folder with none, transformers makes up a tokenizer that knows no words.
-        has_one = any((tokenizer / name).exists() for name in VOCABULARY_FILES)
-        if not has_one and not own:
-            raise ModelError(f"there is no tokenizer in {tokenizer}; give --tokenizer the base model's name")
-        with _quiet():
-            tokenizer = (
-                transformers.AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
-                if has_one
-                else None
-            )
+    tokenizer = tokenizer_of(folder, tokenizer)
     settings = sentence.Settings.of(folder) if folder else sentence.Settings(None, False, {}, "")
     length, pad_id, content = settings.max_length or stem.positions, config.pad_token_id or 0, ""
     if tokenizer is not None:

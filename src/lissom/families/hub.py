@@ -54,6 +54,15 @@ class Place:
         repository = from_timm.hub_name(name) or name.removeprefix("hf-hub:").removeprefix("hf_hub:")
         return cls(Path(hub.hf_hub_download(repository, "config.json", revision=revision)).parent, repository)
 
+    @classmethod
+    def of_loaded(cls, model: Any) -> "Place | None":
+        """Where a loaded transformers model came from, if that can be told."""
+        source = getattr(model, "name_or_path", "")
+        if source and Path(source).is_dir():
+            return cls.of(source)
+        commit = getattr(model.config, "_commit_hash", None) if source else None
+        return cls.of(source, commit) if commit else None
+
     @property
     def commit(self) -> str | None:
         return self.folder.name if self.repository else None
@@ -87,6 +96,17 @@ class Place:
         names = [f"{subfolder}/{name}".lstrip("/") for name in from_timm.WEIGHT_FILES]
         if self.repository and not any(map(self.fetch, names)):
             raise ModelError(f"cannot download {' or '.join(names)} of {self.repository}; check the network")
+
+    def fetch_sharded_weights(self) -> None:
+        index = "model.safetensors.index.json"
+        if self.fetch("model.safetensors") or not self.fetch(index):
+            return self.fetch_weights()
+        for shard in set(json.loads((self.folder / index).read_bytes())["weight_map"].values()):
+            if not self.fetch(shard):
+                raise ModelError(
+                    f"cannot find or download {shard} of {self.repository or self.folder}; check the network"
+                )
+        return None
 
     def fetch_sentence_modules(self) -> None:
         """Without these a sentence-transformers model would still run, and give other embeddings."""

@@ -18,7 +18,7 @@ from lissom.data.pool import Preprocessing
 from lissom.errors import ModelError, OptionError
 from lissom.families import from_timm, sentence
 from lissom.families.anatomy import Anatomy
-from lissom.families.convert import TEXT_BODIES, anatomy_of, lineage
+from lissom.families.convert import FAMILIES, TEXT_BODIES, anatomy_of, lineage
 from lissom.families.hub import Place, reading
 from lissom.families.original import Original
 from lissom.nn import PatchSpec, WordSpec
@@ -30,6 +30,7 @@ class Loader:
     arch: str | None = None
     tokenizer: Any = None  # a name, a folder or a loaded one
     prompt: str | None = None
+    any_head: bool = False  # whether a text encoder with a head that is not supported is taken without it
 
     def load(self, model: object) -> Original:
         """Loads a Hub or timm name, a folder or a weights file, or copies a loaded model."""
@@ -59,7 +60,7 @@ class Loader:
         from lissom.families import from_transformers
 
         # This refuses what is not supported before the long download.
-        kind = from_transformers.class_name(place.config, embeds=place.fetch(sentence.MODULES_FILE))
+        kind = from_transformers.class_name(place.config, place.fetch(sentence.MODULES_FILE), self.any_head)
         if self.arch:
             return self._describe(from_transformers.from_weights(path, place.folder, kind), name, place)
         place.fetch_weights()
@@ -72,13 +73,16 @@ class Loader:
             with tempfile.TemporaryDirectory() as folder:
                 model.save(folder, create_model_card=False)
                 return replace(Loader(prompt=self.prompt)._from_name(folder), name=type(model).__name__)
+        if (
+            self.any_head
+            and not FAMILIES.keys() & lineage(model)
+            and _is_text_body(getattr(model, "base_model", model))
+        ):
+            model = model.base_model
         if not _is_text_body(model):
             anatomy_of(model)
-        source, place = getattr(model, "name_or_path", ""), None
-        commit = getattr(model.config, "_commit_hash", None) if source else None
-        if source and (commit or Path(source).is_dir()):
-            place = Place.of(source, None if Path(source).is_dir() else commit)
-        return self._describe(copy.deepcopy(model), source or type(model).__name__, place)
+        name = getattr(model, "name_or_path", "") or type(model).__name__
+        return self._describe(copy.deepcopy(model), name, Place.of_loaded(model))
 
     def _describe(self, model: Any, name: str, place: Place | None) -> Original:
         model = model.to("cpu", torch.float32).eval().requires_grad_(True)

@@ -76,7 +76,17 @@ class VisionTable:
                 )
             return weights | self.extra()
 
-        return Anatomy(model, spec, parts.named(self.blocks), others, self.outputs, self.patches, self.unused)
+        class_token = bool(self.prefix) and self.prefix[0] is not getattr(model, "reg_token", None)
+        return Anatomy(
+            model,
+            spec,
+            parts.named(self.blocks),
+            others,
+            self.outputs,
+            self.patches,
+            self.unused,
+            class_token,
+        )
 
 
 def averaged(heads: Sequence[Any]) -> dict[str, Tensor]:

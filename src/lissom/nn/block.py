@@ -117,8 +117,12 @@ class ImageAttention(Attention):
         elif self.selector:
             reader = self.by_head(query[:, :1] if self.class_reads else query.mean(1, keepdim=True))
             selection = self.selector(x, tokens.contribution(reader, key, value, bias))
+            homes = (
+                None
+                if layout.homes is None
+                else tokens.destinations(selection, x.shape[1]).gather(1, layout.homes)
+            )
             x, sizes = tokens.reduce(x, layout.sizes, selection)
-            homes = None if layout.homes is None else tokens.destinations(selection).gather(1, layout.homes)
             query, layout = tokens.take(query, selection.kept), Layout(sizes, homes)
         return self.leaving(x, self.down(self.mix(self.by_head(query), key, value, bias))), layout
 
@@ -132,7 +136,7 @@ class WindowAttention(Attention):
     def __init__(self, spec: EncoderSpec, index: int) -> None:
         super().__init__(spec, index)
         side, grid = spec.stem.window, spec.grids[index]
-        self.shift = side // 2 if self.layer.shifted and min(grid) > side else 0
+        self.shift = spec.shift(index)
         self.position_bias = nn.Parameter(torch.empty(self.layer.heads, 2 * side - 1, 2 * side - 1))
         order, apart = windows.arrangement(grid, side, self.shift, torch.device("cpu"))
         fixed = {

@@ -140,6 +140,11 @@ class EncoderSpec:
             grids.append((rows, columns))
         return grids
 
+    def shift(self, index: int) -> int:
+        """How far a layer's windows are moved. One window that covers the grid is not."""
+        side = self.stem.window
+        return side // 2 if self.layers[index].shifted and min(self.grids[index]) > side else 0
+
     @property
     def flow(self) -> list[tuple[int, int]]:
         """How many tokens enter and leave each layer, the prefix included."""

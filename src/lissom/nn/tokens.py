@@ -69,10 +69,10 @@ def reduce(x: Tensor, sizes: Tensor | None, selection: Selection) -> tuple[Tenso
     return take(x, kept) * (own / total) + (weights / total) @ take(x, rest), total
 
 
-def destinations(selection: Selection) -> Tensor:
-    """For a merging selection, the position among the K (B, N) that each token ends up in."""
-    kept, rest, homes = selection
-    assert rest is not None and homes is not None
-    own = torch.arange(kept.shape[1], device=kept.device).expand(kept.shape[0], -1)
-    order = torch.cat([kept, rest], 1)
-    return torch.zeros_like(order).scatter(1, order, torch.cat([own, homes], 1))
+def destinations(selection: Selection, count: int) -> Tensor:
+    """The position among the K (B, N) that each of the `count` tokens ends up in, or -1 if it is dropped."""
+    order, rest, homes = selection
+    places = torch.arange(order.shape[1], device=order.device).expand(order.shape[0], -1)
+    if rest is not None and homes is not None:
+        order, places = torch.cat([order, rest], 1), torch.cat([places, homes], 1)
+    return (torch.zeros_like(order[:, :1]) - 1).expand(-1, count).scatter(1, order, places)

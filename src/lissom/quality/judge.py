@@ -24,13 +24,8 @@ class Difference(NamedTuple):
     slimmed: str
 
 
-class Judge(ABC):
-    """`outputs` and `original` are (N, ...); `labels` are (N,), negative where unknown, or None."""
-
-    measure: Measure  # without labels
-    labelled_measure: ClassVar[Measure | None] = None
-    # The loss grows as about this power of the divergence.
-    power: ClassVar = 1.0
+class Harm(ABC):
+    """How far `outputs` are from the `original` ones, both (N, ...)."""
 
     @abstractmethod
     def divergence(self, outputs: Tensor, original: Tensor) -> Tensor:
@@ -39,6 +34,15 @@ class Judge(ABC):
     @abstractmethod
     def probe(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
         """A random scalar whose squared change, as one row moves, is on average that row's divergence."""
+
+
+class Judge(Harm):
+    """`labels` are (N,), negative where unknown, or None."""
+
+    measure: Measure  # without labels
+    labelled_measure: ClassVar[Measure | None] = None
+    # The loss grows as about this power of the divergence.
+    power: ClassVar = 1.0
 
     @abstractmethod
     def assess(self, outputs: Tensor, original: Tensor, labels: np.ndarray | None) -> Quality: ...

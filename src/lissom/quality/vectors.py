@@ -119,7 +119,8 @@ class Regressor(Judge):
 
     def __init__(self, original: Tensor) -> None:
         self.measure = "correlation"
-        self._spread = (original.std(0, correction=0) + 1e-12) * math.sqrt(2 * original.shape[1])
+        spread = original.std(0, correction=0) if len(original) > 1 else torch.ones_like(original[0])
+        self._spread = (spread + 1e-12) * math.sqrt(2 * original.shape[1])
 
     def divergence(self, outputs: Tensor, original: Tensor) -> Tensor:
         return ((outputs - original) / self._spread.to(outputs.device)).square().sum(1).mean()

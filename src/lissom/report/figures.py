@@ -1,10 +1,13 @@
-"""Charts and pictures, as data URLs. No user's text goes into one."""
+"""Charts and pictures as data URLs, and those of `slim`."""
 
 import base64
 import io
+import warnings
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from PIL import Image
@@ -22,15 +25,28 @@ _THUMBNAIL = 160
 _LAYERS_SHOWN = 4
 
 
-def _url(kind: str, content: io.BytesIO) -> str:
+def data_url(kind: str, content: io.BytesIO) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
-def thumbnail(picture: Image.Image) -> str:
+def write(figure: Figure, target: Path | io.BytesIO, kind: str) -> None:
+    """As "svg" or "pdf". An SVG leaves its text to the viewer, which has fonts for any script."""
+    unstamped = ("Creator", "Date", "Format", "Type") if kind == "svg" else ("Creator", "CreationDate")
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "lissom"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure.savefig(target, format=kind, metadata=dict.fromkeys(unstamped))
+
+
+def chart(figure: Figure) -> str:
+    write(figure, content := io.BytesIO(), "svg")
+    return data_url("svg+xml", content)
+
+
+def thumbnail(picture: Image.Image, side: int = _THUMBNAIL) -> str:
     picture, content = picture.copy(), io.BytesIO()
-    picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    picture.thumbnail((side, side))
     picture.save(content, "JPEG", quality=80)
-    return _url("jpeg", content)
+    return data_url("jpeg", content)
 
 
 def token_views(
@@ -70,6 +86,4 @@ def quality_against_time(summary: Summary) -> str:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
     axes.legend()
-    content = io.BytesIO()
-    figure.savefig(content, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return _url("svg+xml", content)
+    return chart(figure)

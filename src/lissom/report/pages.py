@@ -1,5 +1,7 @@
-"""The HTML pages. They hold no script and fetch nothing."""
+"""The HTML pages. They fetch nothing."""
 
+import base64
+import hashlib
 import html
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -22,9 +24,16 @@ _templates = jinja2.Environment(
 )
 
 
-def _render(template: str, **values: object) -> str:
+def render(template: str, **values: object) -> str:
     # A file name that is not valid Unicode could not be written out.
     return _templates.get_template(template).render(values).encode(errors="replace").decode()
+
+
+def script(*names: str) -> tuple[str, str]:
+    """These files as one script, and the digest by which a page allows it and no other."""
+    assert _templates.loader
+    source = "\n".join(_templates.loader.get_source(_templates, name)[0] for name in names)
+    return source, base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
 
 
 def slim_page(summary: Summary, views: Sequence[Sequence[tuple[str, str]]], changed: Sequence[str]) -> str:
@@ -32,7 +41,7 @@ def slim_page(summary: Summary, views: Sequence[Sequence[tuple[str, str]]], chan
     classes = sorted(
         summary.quality.classes, key=lambda row: ((row.slimmed - row.original) / row.inputs, -row.inputs)
     )
-    return _render(
+    return render(
         "slim.html",
         summary=summary,
         headline=text.headline(summary),
@@ -44,10 +53,10 @@ def slim_page(summary: Summary, views: Sequence[Sequence[tuple[str, str]]], chan
 
 
 def compare_page(table: pd.DataFrame, classes: pd.DataFrame, notes: Sequence[str]) -> str:
-    return _render("compare.html", table=table, classes=classes, notes=notes)
+    return render("compare.html", table=table, classes=classes, notes=notes)
 
 
 def in_frame(page: str) -> str:
     """For a notebook, where the page's styles must not leak."""
-    frame = 'sandbox title="lissom report" width="100%" height="720" style="border:0"'
+    frame = 'sandbox="allow-scripts" title="lissom report" width="100%" height="720" style="border:0"'
     return f'<iframe {frame} srcdoc="{html.escape(page)}"></iframe>'

@@ -13,11 +13,15 @@ _LOG_EVERY_SECONDS = 20
 
 
 @contextmanager
-def showing_progress(enabled: bool, seconds_left: Callable[[], float]) -> Iterator[Callable[[str], None]]:
+def showing_progress(
+    enabled: bool, seconds_left: Callable[[], float] | None = None
+) -> Iterator[Callable[[str], None]]:
     """Gives a function that announces an activity: on one live line, or in a log if no one is watching."""
     console = Console(stderr=True, quiet=not enabled)
 
     def line(activity: str) -> Text:
+        if seconds_left is None:
+            return Text(printable(activity))
         minutes, seconds = divmod(max(0, round(seconds_left())), 60)
         return Text(f"[at most {minutes}:{seconds:02} left] {printable(activity)}")
 

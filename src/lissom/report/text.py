@@ -1,11 +1,13 @@
 """Results for a terminal or a spreadsheet, where a user's text must stay text."""
 
 import re
+from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from lissom.results import Estimate, Measure, Summary
+from lissom.results import DataUse, Estimate, LanguageSummary, Measure, Summary
 
 _MEANINGS: dict[Measure, tuple[str, str]] = {
     "agreement": ("Agreement", "% of answers unchanged"),
@@ -57,20 +59,61 @@ def headline(summary: Summary) -> list[tuple[str, str]]:
     rows.append(_measured(quality.agreement_measure, quality.agreement))
     if quality.recall:
         rows.append(_measured("recall", quality.recall))
-    (now, before), same = summary.parameters, speed.original_on_runtime
+    same = speed.original_on_runtime
     workload = f"batch {speed.batch_size}, {speed.threads} threads"
-    parts = f"{data.check:,} for this check, {data.search:,} for the search, {data.train:,} for training"
     return [
         *rows,
         ("Time", f"{speed.slimmed.ms:.3g} ms an input on {speed.slimmed.runtime}, {workload}"),
         ("Speed-up", f"{speed.over_pytorch:.1f}x the original in PyTorch fp32 ({speed.original.ms:.3g} ms)"),
         ("", f"{speed.over_same_runtime:.1f}x the original on {same.runtime} ({same.ms:.3g} ms)"),
-        ("Parameters", f"{before / 1e6:.3g}M -> {now / 1e6:.3g}M"),
-        ("Inputs", f"{parts}, of {data.found:,}"),
+        _parameters(*summary.parameters),
+        _inputs(data),
         ("Preprocessing", summary.preprocessing),
     ]
 
 
+def _inputs(data: DataUse) -> tuple[str, str]:
+    parts = f"{data.check:,} for this check, {data.search:,} for the search, {data.train:,} for training"
+    return "Inputs", f"{parts}, of {data.found:,}"
+
+
+def _parameters(now: int, before: int) -> tuple[str, str]:
+    return "Parameters", f"{before / 1e6:.4g}M -> {now / 1e6:.4g}M"
+
+
+def language_headline(summary: LanguageSummary) -> list[tuple[str, str]]:
+    quality, speed = summary.quality, summary.speed
+    before, now = speed.original, speed.slimmed
+
+    def rates(old: float, new: float) -> str:
+        return f"{old:,.0f} -> {new:,.0f} tokens a second ({new / old:.2f}x)"
+
+    return [
+        ("Model", f"{summary.model}: {summary.description}"),
+        ("Goal", summary.goal),
+        (
+            "Perplexity",
+            f"{quality.original:.4g} -> {quality.score:.4g}, {quality.loss.value:+.1f}% ({interval(quality.loss)})",
+        ),
+        ("Divergence", f"{quality.divergence:.3f} nats a token from the original"),
+        _parameters(*summary.parameters),
+        ("Memory", f"{before.weight_bytes / 1e6:,.0f} MB -> {now.weight_bytes / 1e6:,.0f} MB of weights"),
+        ("Prompts", rates(before.prompt_tokens_a_second, now.prompt_tokens_a_second)),
+        ("Generation", rates(before.generated_tokens_a_second, now.generated_tokens_a_second)),
+        ("", f"both on {speed.runtime}, batch {speed.batch_size}, {speed.threads} threads"),
+        _inputs(summary.data),
+        ("Preprocessing", summary.preprocessing),
+    ]
+
+
+def aligned(rows: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(f"{title:<14}{printable(value)}" for title, value in rows)
+
+
+def with_report(result: object, folder: Path) -> str:
+    return f"{result}\n{aligned([('Report', str(folder / 'report.html'))])}"
+
+
 def summary_text(summary: Summary) -> str:
     rows = [*headline(summary), *(("Note", note) for note in summary.notes)]
-    return "\n".join(f"{title:<14}{printable(value)}" for title, value in rows)
+    return aligned(rows)

@@ -20,7 +20,7 @@ from lissom.runtime.workload import Workload, has_fast_bf16, torch_threads
 Runner = Callable[[Batch], Tensor]  # -> (B, outputs) in fp32
 Precision = Literal["fp32", "bf16", "fp16"]
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _TITLES = {"openvino": "OpenVINO", "onnxruntime": "ONNX Runtime", "pytorch": "PyTorch"}
 
 
@@ -45,6 +45,10 @@ class Runtime:
 
 PYTORCH = Runtime("pytorch", "fp32")
 ONNX_RUNTIME = Runtime("onnxruntime", "fp32")
+
+
+def precision_name(dtype: torch.dtype) -> str:
+    return next(name for name, own in DTYPES.items() if own == dtype)
 
 
 def available(workload: Workload, compiling: bool = False) -> list[Runtime]:
@@ -97,7 +101,7 @@ class Program:
         module = self.module.dequantised() if isinstance(self.module, Encoder) else self.module
         if runtime.launch == "eager":
             return pytorch(module, workload, runtime.precision)
-        module = _placed(module, workload.device, _DTYPES[runtime.precision])
+        module = _placed(module, workload.device, DTYPES[runtime.precision])
         return cuda.Session(module, workload.batch_size, runtime.compiles)
 
 
@@ -109,7 +113,7 @@ def _placed(module: nn.Module, device: str, dtype: torch.dtype) -> nn.Module:
 
 
 def pytorch(module: nn.Module, workload: Workload, precision: Precision = "fp32") -> Runner:
-    dtype = _DTYPES[precision]
+    dtype = DTYPES[precision]
     module = _placed(module, workload.device, dtype)
 
     def run(batch: Batch) -> Tensor:

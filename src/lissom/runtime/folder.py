@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,7 +16,7 @@ from lissom.data.batch import Batch
 from lissom.data.labels import Classes
 from lissom.data.pool import Preprocessing
 from lissom.data.texts import TextPreprocessing
-from lissom.errors import ModelError, OutputError, first_line, some
+from lissom.errors import ModelError, first_line
 from lissom.nn import Encoder, EncoderSpec, PatchSpec, WordSpec
 from lissom.runtime import atomic
 from lissom.runtime.backends import Program, Runtime
@@ -26,7 +28,6 @@ MANIFEST, WEIGHTS, GRAPH = "lissom.json", "model.safetensors", "model.onnx"
 TUNING, SUMMARY, REPORT = "runtime.json", "summary.json", "report.html"
 TOKENIZER, TOKENIZER_SETTINGS = "tokenizer.json", "tokenizer_config.json"
 _OURS = frozenset({MANIFEST, WEIGHTS, GRAPH, TOKENIZER, TOKENIZER_SETTINGS, TUNING, SUMMARY, REPORT})
-_LITTER = frozenset({".DS_Store", "Thumbs.db", "desktop.ini"})
 
 Record = TypeVar("Record")
 
@@ -190,24 +191,24 @@ def write_tuning(folder: Path, tuning: Tuning) -> None:
         write_json(file, asdict(tuning))
 
 
-def check_replaceable(target: Path) -> None:
-    """Refuses a place where writing would destroy something that lissom did not make."""
-    atomic.check_writable(target)
-    if not target.exists():
-        return
-    if not target.is_dir():
-        raise OutputError(f"{target} is a file; give a folder for the output")
-    if target.resolve() == Path.cwd() or target.is_mount():
-        raise OutputError(f"{target} is the working folder or a mount point; give a new folder inside it")
-    names = {path.name for path in target.iterdir()} - _LITTER
-    if foreign := sorted(names - _OURS if _is_ours(target) else names):
-        raise OutputError(
-            f"{target} holds {some(foreign, 3)}, which lissom did not write; give another folder"
-        )
+def own_files(folder: Path) -> Collection[str]:
+    """Those that a model's folder may hold, if this is one."""
+    with suppress(OSError, ValueError, TypeError):
+        if {"format", "stages", "sha256"} <= set(json.loads((folder / MANIFEST).read_bytes())):
+            return _OURS
+    return ()
 
 
-def _is_ours(folder: Path) -> bool:
-    try:
-        return {"format", "stages", "sha256"} <= set(json.loads((folder / MANIFEST).read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return False
+def write_listing(folder: Path, kind: str, summary: dict[str, Any]) -> dict[str, Any]:
+    """Writes the summary of a folder that has no manifest, last of all, with a list of the files."""
+    summary = {"kind": kind, **summary, "files": sorted({SUMMARY, *(file.name for file in folder.iterdir())})}
+    write_json(folder / SUMMARY, summary)
+    return summary
+
+
+def listed_files(kind: str, folder: Path) -> Collection[str]:
+    """Those that `write_listing` recorded, if this is a folder of that kind."""
+    with suppress(OSError, ValueError, TypeError, LookupError):
+        if (summary := json.loads((folder / SUMMARY).read_bytes()))["kind"] == kind:
+            return set(summary["files"])
+    return ()

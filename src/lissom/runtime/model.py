@@ -5,7 +5,6 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,9 +14,10 @@ from torch import Tensor
 
 from lissom.data.batch import batch_size
 from lissom.data.labels import Classes
-from lissom.data.pool import Preprocessing, decode
+from lissom.data.pool import Preprocessing, windows
 from lissom.data.sources import Example, Source
 from lissom.data.text_files import Columns
+from lissom.data.texts import TextPreprocessing
 from lissom.errors import DataError, OptionError, UnreadableError
 from lissom.families.anatomy import Upstream, of_encoder
 from lissom.families.original import Original
@@ -96,7 +96,9 @@ class Model:
         if isinstance(inputs, list | tuple) and not inputs:
             return np.empty((0, *self.output_shape), np.float32)
         one_text = isinstance(inputs, str) and self.source.spec.is_text
-        examples = source_for(self.source, None, None, whole=True).read([inputs] if one_text else inputs)
+        examples = source_for(self.preprocessing, None, None, whole=True).read(
+            [inputs] if one_text else inputs
+        )
         outputs, truncated = np.empty((len(examples), *self.output_shape), np.float32), 0
         for row, answer in enumerate(self.answer(examples)):
             if isinstance(answer, UnreadableError):
@@ -113,33 +115,25 @@ class Model:
 
     def answer(self, examples: Iterable[Example]) -> Iterator[Answer | UnreadableError]:
         """For each example in turn, the model's answer or why it could not be read."""
-        preprocessing, size = self.preprocessing, self.workload.batch_size
-        decoded = decode(examples, preprocessing, self.workload.threads)
-        while window := list(islice(decoded, size * preprocessing.chunk)):
-            good = {place: item for place, item in enumerate(window) if isinstance(item, np.ndarray)}
-            # Texts of like length go together, so that attention has little padding to look at.
-            places, outputs = sorted(good, key=lambda place: len(good[place])), dict[int, np.ndarray]()
-            for start in range(0, len(places), size):
-                batch = preprocessing.collate([good[place] for place in places[start : start + size]])
-                outputs.update(
-                    zip(places[start : start + size], self.runner(batch).numpy(force=True), strict=True)
-                )
-            for place, item in enumerate(window):
-                yield (
-                    Answer(outputs[place], preprocessing.truncates(item))
-                    if isinstance(item, np.ndarray)
-                    else item
-                )
+        preprocessing, workload = self.preprocessing, self.workload
+        for window, batches in windows(examples, preprocessing, workload.batch_size, workload.threads):
+            outputs: dict[int, np.ndarray] = {}
+            for rows in batches:
+                batch = preprocessing.collate([window[row] for row in rows])
+                outputs.update(zip(rows, self.runner(batch).numpy(force=True), strict=True))
+            for row, item in window.items():
+                yield Answer(outputs[row], preprocessing.truncates(item)) if row in outputs else item
 
 
 def source_for(
-    original: Original, text_column: str | None, label_column: str | None, **options: bool
+    preprocessing: Preprocessing, text_column: str | None, label_column: str | None, **options: bool
 ) -> Source:
-    if not original.spec.is_text and (text_column or label_column):
+    is_text = isinstance(preprocessing, TextPreprocessing)
+    if not is_text and (text_column or label_column):
         raise OptionError(
             "--text-column and --label-column are for models of text, and this one takes photos"
         )
-    return Source(Columns(text_column, label_column) if original.spec.is_text else None, **options)
+    return Source(Columns(text_column, label_column) if is_text else None, **options)
 
 
 def in_pytorch(original: Original, workload: Workload) -> Model:

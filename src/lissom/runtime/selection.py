@@ -1,6 +1,6 @@
 """Finding the fastest runtime that gives the right answers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,10 +12,12 @@ from lissom.errors import ModelError, first_line
 from lissom.nn import Encoder
 from lissom.runtime.backends import Program, Runner, Runtime, run_all
 from lissom.runtime.timing import on_device, time_in_turns
-from lissom.runtime.workload import Workload
+from lissom.runtime.workload import Workload, return_free_memory
 
 EXACT_TOLERANCE = 1e-3
 HALF_TOLERANCE = 0.05
+# A runtime that first takes this many times the best time is not timed again.
+_CONTENDING = 1.8
 
 
 def relative_error(outputs: Tensor, expected: Tensor) -> float:
@@ -58,7 +60,7 @@ class Probe:
 
 @dataclass
 class Race:
-    """Runtimes in order of speed, and why any others were left out."""
+    """The runtimes that were about as fast as any, in order of speed; and what became of the others."""
 
     runners: dict[Runtime, Runner] = field(default_factory=dict)
     ms: dict[Runtime, float] = field(default_factory=dict)
@@ -72,31 +74,31 @@ class Race:
         return next(iter(self.runners))
 
 
-def race(program: Program, runtimes: Iterable[Runtime], workload: Workload, probe: Probe) -> Race:
+def race(program: Program, runtimes: Sequence[Runtime], workload: Workload, probe: Probe) -> Race:
     """Starts each runtime, checks it against the probe, and times those that pass if there is a choice."""
-    result = Race()
+    result, batches = Race(), on_device(probe.batches(workload.batch_size), workload)
     for runtime in runtimes:
+        return_free_memory()
         try:
-            runner = program.start(runtime, workload)
-            error = probe.error(runner, workload.batch_size)
+            result.runners[runtime] = program.start(runtime, workload)
+            if not (error := probe.error(result.runners[runtime], workload.batch_size)) <= probe.tolerance:
+                result.refused[runtime] = f"is off by {error:.1%}"
+            elif len(runtimes) > 1:
+                result.ms |= _unhindered({runtime: result.runners[runtime]}, batches, turns=2)
         except Exception as failure:  # each back end has errors of its own, and another one may serve
             result.refused[runtime] = f"failed: {first_line(failure)}"
-            continue
-        if error <= probe.tolerance:
-            result.runners[runtime] = runner
-        else:
-            result.refused[runtime] = f"is off by {error:.1%}"
+        # Each holds the weights once or twice, so those with no chance go at once.
+        hopeless = {key for key, ms in result.ms.items() if ms > _CONTENDING * min(result.ms.values())}
+        for key in (hopeless | result.refused.keys()) & result.runners.keys():
+            del result.runners[key]
     if len(result.runners) > 1:
-        batches = on_device(probe.batches(workload.batch_size), workload)
-        result.ms = _medians(result.runners, batches, turns=1)
-        close = {
-            key: result.runners[key] for key, ms in result.ms.items() if ms < 1.6 * min(result.ms.values())
-        }
-        if len(close) > 1:
-            result.ms |= _medians(close, batches, turns=4)
+        result.ms |= _unhindered(result.runners, batches, turns=6)
         result.runners = dict(sorted(result.runners.items(), key=lambda item: result.ms[item[0]]))
     return result
 
 
-def _medians(runners: dict[Runtime, Runner], batches: Sequence[Batch], turns: int) -> dict[Runtime, float]:
-    return {key: float(np.median(times)) for key, times in time_in_turns(runners, batches, turns).items()}
+def _unhindered(runners: dict[Runtime, Runner], batches: Sequence[Batch], turns: int) -> dict[Runtime, float]:
+    """Each one's lower quartile: other work on the machine only ever adds time."""
+    return {
+        key: float(np.percentile(times, 25)) for key, times in time_in_turns(runners, batches, turns).items()
+    }

@@ -1,5 +1,6 @@
 """What to be fast at, and on which machine."""
 
+import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -89,3 +90,9 @@ def torch_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def return_free_memory() -> None:
+    """After work on tensors of many sizes, glibc keeps a gigabyte or more that nothing can use again."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

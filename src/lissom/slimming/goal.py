@@ -12,7 +12,8 @@ from lissom.errors import DataError, OptionError, some
 from lissom.quality import guards
 from lissom.quality.judge import Judge
 from lissom.results import Quality
-from lissom.slimming.job import MIN_INPUTS, Job, Split
+from lissom.slimming.baseline import MIN_INPUTS
+from lissom.slimming.job import Job, Split
 
 Numbers = np.ndarray | float
 

@@ -8,34 +8,26 @@ from torch import Tensor
 
 from lissom.data import splits
 from lissom.data.labels import UNLABELLED, Classes, match_labels, present
-from lissom.data.pool import Pool, Reader
+from lissom.data.pool import Pool, Reader, nothing_readable
 from lissom.data.sources import Example
 from lissom.errors import DataError, OptionError
 from lissom.families.anatomy import Upstream, of_encoder
-from lissom.families.convert import check_parity, convert
+from lissom.families.convert import convert
 from lissom.families.original import Original
-from lissom.nn.encoder import Encoder, Headless
+from lissom.nn.encoder import Encoder
 from lissom.quality import guards
 from lissom.quality.judge import Judge
 from lissom.quality.judges import judge_of
 from lissom.results import DataUse
-from lissom.runtime import backends
-from lissom.runtime.backends import Program, Runner, Runtime, run_all
-from lissom.runtime.selection import HALF_TOLERANCE, Probe, race
-from lissom.runtime.timing import time_in_turns, timing_batches
+from lissom.runtime.backends import run_all
 from lissom.runtime.workload import Workload
+from lissom.slimming.baseline import MIN_INPUTS, Baseline, measure_baseline
 from lissom.slimming.clock import Clock
 from lissom.slimming.plan import Plan, Round
 from lissom.slimming.width import keep_classes
 
-# With fewer distinct inputs than this, no cut could be checked, so none is made.
-MIN_INPUTS = 40
-MAX_BYTES_HELD = 1_200_000_000
-MAX_INPUTS_HELD = 40_000
 # The search and the final check each take a quarter of the inputs, or about this many.
 _HELD_OUT = 2000
-# The share of the run that reading and scoring the inputs may take.
-_DATA_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -46,19 +38,6 @@ class Split:
 
     def subset(self, rows: np.ndarray) -> "Split":
         return Split(self.pool.subset(rows), self.outputs[rows], self.strata[rows])
-
-
-@dataclass(frozen=True)
-class Baseline:
-    """The original in PyTorch, and its features on the fastest runtime: the teacher."""
-
-    upstream: Runner
-    upstream_ms: float
-    teacher: Runner
-    teacher_ms: float
-    runtime: Runtime
-    seconds: float  # to export the original and race the runtimes; later steps take time in proportion
-    inputs: int  # how many the time and the memory allow
 
 
 @dataclass(frozen=True)
@@ -115,7 +94,9 @@ def prepare(
 
     clock.announce("Checking the conversion, and timing the runtimes")
     order = splits.draw(labels[: len(examples)], limit, seed)
-    baseline = _baseline(original, upstream, encoder, [examples[row] for row in order], workload, clock, plan)
+    baseline = measure_baseline(
+        original, upstream, encoder, [examples[row] for row in order], workload, clock, plan
+    )
     most = plan.inputs if plan else baseline.inputs
     order = order[:most]
     clock.announce(f"Running the original on {len(order):,} inputs")
@@ -126,7 +107,7 @@ def prepare(
             labels[len(examples) :], min(limit or 4 * _HELD_OUT, max(baseline.inputs // 2, MIN_INPUTS)), seed
         )
         if not len(check := reader.read([everything[row] for row in rows], labels[rows])):
-            raise reader.nothing_readable()
+            raise nothing_readable(reader.unreadable)
     pool = reader.read([examples[row] for row in order], labels[order])
     if not len(pool):
         raise DataError(
@@ -170,49 +151,6 @@ def prepare(
         use,
         reader.fingerprint,
     )
-
-
-def _baseline(
-    original: Original,
-    model: Upstream,
-    encoder: Encoder,
-    examples: list[Example],
-    workload: Workload,
-    clock: Clock,
-    plan: Plan | None,
-) -> Baseline:
-    started, upstream = clock.elapsed, backends.pytorch(model, workload)
-    first = _first_inputs(Reader(original.preprocessing, workload.threads), examples)
-    reading_ms = 1000 * (clock.elapsed - started) / len(first)
-    sample = first.batch(np.arange(8) % len(first), workload.device)
-    with torch.no_grad():
-        features = encoder.features(**sample)
-        check_parity(encoder.head(features), upstream(sample))
-
-    started, runtimes = clock.elapsed, backends.available(workload)
-    runtimes = [plan.teacher] if plan and plan.teacher in runtimes else runtimes
-    result = race(
-        Program(Headless(encoder), sample), runtimes, workload, Probe(sample, features.cpu(), HALF_TOLERANCE)
-    )
-    teacher, turns = result.runners[result.winner], 12 if encoder.spec.is_text else 3
-    times = time_in_turns({0: upstream, 1: teacher}, timing_batches(first, workload, turns), turns)
-    upstream_ms, teacher_ms = (float(np.median(ms)) for ms in times.values())
-
-    # A quarter of the inputs go through PyTorch, and another quarter through every candidate.
-    affordable = 1000 * _DATA_SHARE * clock.seconds / (reading_ms + upstream_ms / 4 + 2.5 * teacher_ms)
-    fitting = MAX_BYTES_HELD // (first.inputs[0].nbytes + 3 * features[0].nbytes + 4 * encoder.spec.outputs)
-    inputs = int(min(max(affordable, 2 * MIN_INPUTS), MAX_INPUTS_HELD, fitting))
-    return Baseline(
-        upstream, upstream_ms, teacher, teacher_ms, result.winner, clock.elapsed - started, inputs
-    )
-
-
-def _first_inputs(reader: Reader, examples: list[Example]) -> Pool:
-    size = 16 + 2 * reader.preprocessing.chunk
-    for start in range(0, len(examples), size):
-        if len(pool := reader.read(examples[start : start + size], np.full(size, UNLABELLED))):
-            return pool
-    raise reader.nothing_readable()
 
 
 def _pattern(inputs: int, needs_check: bool) -> tuple[int, ...]:

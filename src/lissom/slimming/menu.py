@@ -1,7 +1,7 @@
 """Every combination of the levers, with its expected time, size and harm."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -24,6 +24,11 @@ _TILE = 64
 _COMPOUNDING = 0.75
 
 
+def compounded(harms: Iterable[np.ndarray]) -> np.ndarray:
+    """Of levers that are used together, from the harm of each alone."""
+    return np.asarray(sum(harm**_COMPOUNDING for harm in harms) ** (1 / _COMPOUNDING))
+
+
 class Mix(NamedTuple):
     """How much of each lever's harm is taken to outlast recovery, beside the others'."""
 
@@ -35,7 +40,7 @@ class Mix(NamedTuple):
     def divergence(self, harms: np.ndarray) -> np.ndarray:
         """Of levers that are used together, from the harm (..., 4) of each alone."""
         resolution, tokens, heads, neurons = np.moveaxis(harms * self, -1, 0)
-        return sum(harm**_COMPOUNDING for harm in (resolution, tokens, heads + neurons)) ** (1 / _COMPOUNDING)
+        return compounded((resolution, tokens, heads + neurons))
 
 
 @dataclass(frozen=True)

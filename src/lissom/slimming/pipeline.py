@@ -4,13 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from lissom.errors import BudgetError, some
-from lissom.results import Summary
+from lissom.results import DataUse, Summary
 from lissom.runtime.workload import versions
 from lissom.slimming import account
+from lissom.slimming.baseline import MIN_INPUTS
 from lissom.slimming.candidate import Candidate, shortlist
 from lissom.slimming.clock import Clock
 from lissom.slimming.goal import Goal
-from lissom.slimming.job import MIN_INPUTS, Job
+from lissom.slimming.job import Job
 from lissom.slimming.plan import Plan, describe
 from lissom.slimming.search import Search
 from lissom.slimming.tokens import skip_unused
@@ -133,6 +134,17 @@ def slim(
     return summary, verdict
 
 
+def data_notes(use: DataUse, preprocessing: object) -> list[str]:
+    notes = []
+    if use.unreadable:
+        notes.append(f"Left out {len(use.unreadable)} that could not be read: {some(use.unreadable, 3)}.")
+    if use.duplicates:
+        notes.append(f"Left out {use.duplicates} exact duplicate(s).")
+    if use.truncated:
+        notes.append(f"{use.truncated} input(s) were truncated: the model reads {preprocessing}.")
+    return notes
+
+
 def _cautions(job: Job, verdict: Verdict, unchecked: list[str]) -> list[str]:
     notes = [
         f"A model ({describe(entry.model.spec, job.encoder.spec)}) {objection} in the final check, "
@@ -142,16 +154,7 @@ def _cautions(job: Job, verdict: Verdict, unchecked: list[str]) -> list[str]:
     if unchecked:
         names = some(name.split(",")[0] for name in unchecked)
         notes.append(f"Too few inputs to check these classes one by one: {names}.")
-    if job.use.unreadable:
-        notes.append(
-            f"Left out {len(job.use.unreadable)} that could not be read: {some(job.use.unreadable, 3)}."
-        )
-    if job.use.duplicates:
-        notes.append(f"Left out {job.use.duplicates} exact duplicate(s).")
-    if job.use.truncated:
-        notes.append(
-            f"{job.use.truncated} input(s) were truncated: the model reads {job.original.preprocessing}."
-        )
+    notes += data_notes(job.use, job.original.preprocessing)
     if not job.encoder.spec.named_outputs:
         notes.append(
             "The budget was put on searching the original's vectors, so an index of them can stay."

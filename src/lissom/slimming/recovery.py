@@ -16,7 +16,7 @@ from lissom.nn.encoder import Encoder, Headless
 from lissom.quality.judge import Judge
 from lissom.runtime.backends import Runner
 from lissom.runtime.workload import has_fast_bf16
-from lissom.training.loop import train
+from lissom.training.loop import Lesson, Recipe, Trainer
 
 _MAX_REMEMBERED_BYTES = 500_000_000
 # The teacher costs as much as the student's step, so each of its answers is used this many times.
@@ -55,10 +55,11 @@ class Tutor:
         student, first = model.clone(), lesson << 32
         student.head.requires_grad_(False)
 
-        def batches() -> Iterator[tuple[int, Batch]]:
+        def lessons() -> Iterator[Lesson]:
             for step in range(steps):
                 key = first + step % math.ceil(steps / _REUSE)
-                yield key, self._view(key, model.device)
+                view = self._view(key, model.device)
+                yield Lesson(view, self._answer(key, view).to(model.device))
 
         sample = self._view(first, model.device)
         wanted = self._answer(first, sample).to(model.device)
@@ -73,11 +74,10 @@ class Tutor:
         spread = float(wanted.flatten(0, -2).var(0).mean()) + 1e-12
         terms = {
             "outputs": lambda ours, theirs: (
-                4 * self._judge.divergence(student.head(ours), student.head(theirs))
+                4 * self._judge.divergence(student.head(ours.float()), student.head(theirs))
             ),
-            "features": lambda ours, theirs: 0.3 * functional.mse_loss(ours, theirs) / spread,
+            "features": lambda ours, theirs: 0.3 * functional.mse_loss(ours.float(), theirs) / spread,
         }
-        history = train(
-            self._answer, Headless(student), batches(), terms, steps, rate, has_fast_bf16(model.device), stop
-        )
+        recipe = Recipe(steps, rate, has_fast_bf16(model.device))
+        history = Trainer(Headless(student), terms, recipe).run(lessons(), stop)
         return student.changed(), history.steps

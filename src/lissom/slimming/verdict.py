@@ -11,9 +11,10 @@ from lissom.errors import BudgetError, ModelError
 from lissom.nn import Encoder
 from lissom.results import Quality, Speed
 from lissom.runtime import folder
-from lissom.runtime.backends import ONNX_RUNTIME, Program, run_all
+from lissom.runtime.backends import ONNX_RUNTIME, run_all
 from lissom.runtime.model import Model, open_folder
 from lissom.runtime.timing import summarise, time_in_turns, timing_batches
+from lissom.runtime.workload import return_free_memory
 from lissom.slimming.clock import Clock
 from lissom.slimming.goal import Goal
 from lissom.slimming.job import Job
@@ -46,6 +47,7 @@ def judge(
     failures, workload = list[tuple[Entry, str]](), job.workload
     for entry in entries:
         clock.announce(f"Saving, reloading and checking: {describe(entry.model.spec, job.encoder.spec)}")
+        return_free_memory()
         preprocessing, plan = job.original.preprocessing, asdict(entry.plan)
         folder.write_model(
             place, entry.model, preprocessing, job.output_classes, plan, provenance, entry.exact
@@ -55,6 +57,7 @@ def judge(
             raise ModelError(
                 f"on the exported model, ONNX Runtime {race.refused[ONNX_RUNTIME]}; please report this"
             )
+        race.runners.clear()
         outputs = run_all(model.runner, job.check.pool.batches(workload.batch_size))
         quality = goal.assess(outputs, job.check)
         if not (objection := goal.quality_objection(quality)):
@@ -74,7 +77,14 @@ def _speed(job: Job, model: Model, clock: Clock) -> Speed:
     workload, pool = job.workload, job.check.pool
     turn_seconds = 0.2 + 2 * workload.batch_size * job.baseline.upstream_ms / 1000
     turns = int(np.clip(0.015 * clock.seconds / turn_seconds, 3, 25 if job.encoder.spec.is_text else 15))
-    unslimmed = Program(job.encoder, pool.batch([0, -1])).start(model.engine, workload)
+    return_free_memory()
+    # It stops short of its head, which can only understate the gain.
+    baseline = job.baseline
+    unslimmed = (
+        baseline.teacher
+        if model.engine == baseline.runtime
+        else baseline.program.start(model.engine, workload)
+    )
     runners = {"PyTorch fp32": job.baseline.upstream, "unslimmed": unslimmed, "slimmed": model.runner}
     times = time_in_turns(runners, timing_batches(pool, workload, turns), turns)
     original, on_runtime, slimmed = map(

@@ -48,7 +48,7 @@ def with_widths(layers: Sequence[LayerSpec], units: Sequence[int]) -> tuple[Laye
 
 def rank(usage: Usage) -> Ranking:
     fisher = usage.fisher.double().numpy()
-    if len(fisher) != len(usage.gram) - 1:  # heads
+    if len(fisher) != len(usage.pull):  # heads
         order = np.argsort(-fisher, kind="stable")
         return Ranking(order, fisher[order])
     # A neuron is worth only what the refit cannot rebuild from the bias and the neurons before it.

@@ -19,7 +19,7 @@ from lissom.nn import Encoder
 from lissom.quality.guards import MIN_CLASS_INPUTS
 from lissom.runtime.backends import Program, Runner, Runtime, run_all
 from lissom.runtime.timing import time_in_turns, timing_batches
-from lissom.runtime.workload import has_fast_bf16
+from lissom.runtime.workload import has_fast_bf16, return_free_memory
 from lissom.slimming import precision, width
 from lissom.slimming.job import Job
 from lissom.slimming.plan import Round, Shape
@@ -119,7 +119,9 @@ class Workshop:
 
     def usage(self, model: Encoder) -> tuple[dict[str, Usage], dict[str, width.Ranking]]:
         if model not in self._usages:
-            usage = measure_usage(of_encoder(model), self._probe(model), self._batches(0, self._share(6, 96)))
+            usage = measure_usage(
+                of_encoder(model).sublayers, self._probe(model), self._batches(0, self._share(6, 96))
+            )
             self._usages[model] = usage, {name: width.rank(one) for name, one in usage.items()}
         return self._usages[model]
 
@@ -136,10 +138,12 @@ class Workshop:
         return with_layers(lower_resolution(model, shape.grid), shape.layers)
 
     def advance(self, draft: Draft, shape: Shape, steps: int, stop: Callable[[int], bool]) -> Draft:
+        return_free_memory()
         model, taken = self._tutor.recover(self.cut(draft.model, shape), steps, len(draft.rounds), stop)
         return Draft(model, (*draft.rounds, Round(shape, steps, taken)))
 
     def quantise(self, model: Encoder) -> Encoder:
+        return_free_memory()
         calibration, trial = self._share(3, 192), self._share(20, 24)
         sample = self._sample.subset(np.arange(min(trial, len(self._sample.pool))))
         divergence = float(self.job.judge.divergence(self.outputs(model, sample.pool), sample.outputs))
@@ -147,6 +151,7 @@ class Workshop:
         return precision.quantise(model, self._probe(model), *batches, divergence)
 
     def program(self, model: Encoder) -> Program:
+        return_free_memory()
         return Program(model, self.job.search.pool.batch([0, 1]))
 
     def start(self, model: Encoder, runtime: Runtime) -> Runner:

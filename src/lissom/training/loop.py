@@ -1,22 +1,44 @@
 """The one training loop: a student learns a teacher's outputs."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lissom.data.batch import Batch
+from lissom.training.crew import SOLO, Crew
 
-# The teacher is told which batch it is shown, so that it can remember its answers.
-Teacher = Callable[[int, Batch], Tensor]
-LossTerm = Callable[[Tensor, Tensor], Tensor]  # (student's outputs, teacher's outputs) -> scalar
+LossTerm = Callable[[Any, Any], Tensor]  # (student's outputs, targets) -> their mean over the inputs
+Optimiser = Callable[..., torch.optim.Optimizer]  # (parameter groups, lr=rate)
 
 _WARM_UP = 0.08
+
+
+class Lesson(NamedTuple):
+    """This process's part of one step."""
+
+    inputs: Batch
+    targets: Any  # the teacher's outputs, and whatever else the loss terms read
+    share: float = 1.0  # of the step's inputs, among all the processes
+
+
+def adamw(groups: Any, lr: float) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(groups, lr, betas=(0.9, 0.95), weight_decay=0, fused=True)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The rate rises quickly, and falls to zero at `steps`."""
+
+    steps: int
+    learning_rate: float
+    bf16: bool = False
+    optimiser: Optimiser = adamw
+    relative: bool = False  # whether each tensor's rate is multiplied by the size of its weights
 
 
 @dataclass
@@ -24,58 +46,91 @@ class History:
     """The value of each loss term, at each step that was taken."""
 
     losses: list[dict[str, float]] = field(default_factory=list)
+    diverged: bool = False
 
     @property
     def steps(self) -> int:
         return len(self.losses)
 
 
-@contextmanager
-def _accelerator() -> Iterator[Any]:
-    from accelerate import Accelerator, state
+class Trainer:
+    """Trains `student` in place. Weights in half precision are stepped as copies in fp32."""
 
-    # Accelerate's state is one per process, and ours would fix the precision of the user's next run.
-    theirs = state.is_initialized()
-    try:
-        yield Accelerator(device_placement=False)
-    finally:
-        if not theirs:
-            state.AcceleratorState._reset_state(reset_partial_state=True)
+    def __init__(
+        self, student: nn.Module, terms: Mapping[str, LossTerm], recipe: Recipe, crew: Crew = SOLO
+    ) -> None:
+        self.step, self._terms, self._recipe, self._crew = 0, terms, recipe, crew
+        self._student, self._parallel = student, crew.parallel(student)
+        own = [parameter for parameter in student.parameters() if parameter.requires_grad]
+        self._weights = [one if one.element_size() > 2 else one.detach().float() for one in own]
+        self._halves = [pair for pair in zip(own, self._weights, strict=True) if pair[0] is not pair[1]]
+        groups = [{"params": self._weights, "scale": 1.0}]
+        if recipe.relative:
+            groups = [
+                {"params": [one], "scale": float(one.detach().square().mean().sqrt())}
+                for one in self._weights
+            ]
+        self._optimiser = recipe.optimiser(groups, lr=recipe.learning_rate)
 
-
-def train(
-    teacher: Teacher,
-    student: nn.Module,
-    batches: Iterable[tuple[int, Batch]],
-    terms: Mapping[str, LossTerm],
-    steps: int,
-    learning_rate: float,
-    bf16: bool = False,
-    stop: Callable[[int], bool] = lambda step: False,
-) -> History:
-    """Trains `student` in place, at a rate that rises quickly and falls to zero at `steps`.
-
-    It ends early, with the last good weights, if `stop(step)` is true or a gradient is not finite.
-    """
-    history = History()
-    parameters = [parameter for parameter in student.parameters() if parameter.requires_grad]
-    optimiser = torch.optim.AdamW(parameters, learning_rate, betas=(0.9, 0.95), weight_decay=0, fused=True)
-    with _accelerator() as accelerator, torch.enable_grad():
-        model, optimiser = accelerator.prepare(student.train(), optimiser)
-        for step, (key, batch) in enumerate(islice(batches, steps)):
-            if stop(step):
+    def run(self, lessons: Iterable[Lesson], stop: Callable[[int], bool] = lambda step: False) -> History:
+        """It ends early, with the last good weights, if the leader's `stop(step)` or a gradient is not finite."""
+        history, recipe = History(), self._recipe
+        self._student.train()
+        for lesson in islice(lessons, recipe.steps - self.step):
+            if self._crew.leaders(self._crew.leads and stop(self.step)):
                 break
-            for group in optimiser.param_groups:
-                group["lr"] = learning_rate * min((step + 1) / math.ceil(_WARM_UP * steps), 1 - step / steps)
-            targets = teacher(key, batch)
-            with torch.autocast(parameters[0].device.type, torch.bfloat16, enabled=bf16):
-                outputs = model(**batch)
-            losses = {name: term(outputs.float(), targets.to(outputs.device)) for name, term in terms.items()}
-            accelerator.backward(sum(losses.values()))
-            if not accelerator.clip_grad_norm_(parameters, 1.0).isfinite():
+            losses = self._backward(lesson)
+            if not nn.utils.clip_grad_norm_(self._weights, 1.0, foreach=True).isfinite():
+                history.diverged = True
                 break
-            optimiser.step()
-            optimiser.zero_grad()
-            history.losses.append({name: loss.item() for name, loss in losses.items()})
-    student.eval().zero_grad()
-    return history
+            rate = min((self.step + 1) / math.ceil(_WARM_UP * recipe.steps), 1 - self.step / recipe.steps)
+            for group in self._optimiser.param_groups:
+                group["lr"] = recipe.learning_rate * rate * group["scale"]
+            self._optimiser.step()
+            self._optimiser.zero_grad()
+            self._round_to_halves()
+            self.step += 1
+            history.losses.append(losses)
+        self._optimiser.zero_grad()
+        self._student.eval()
+        return history
+
+    @torch.enable_grad()
+    def _backward(self, lesson: Lesson) -> dict[str, float]:
+        with torch.autocast(self._weights[0].device.type, torch.bfloat16, enabled=self._recipe.bf16):
+            outputs = self._parallel(**lesson.inputs)
+        losses = {name: term(outputs, lesson.targets) for name, term in self._terms.items()}
+        # The processes' gradients are averaged, and their parts of a step need not be equal.
+        (torch.stack([*losses.values()]).sum() * (lesson.share * self._crew.size)).backward()
+        for half, weight in self._halves:
+            weight.grad, half.grad = None if half.grad is None else half.grad.float(), None
+        return {name: loss.item() * lesson.share for name, loss in losses.items()}
+
+    @torch.no_grad()
+    def _round_to_halves(self) -> None:
+        for half, weight in self._halves:
+            half.copy_(weight)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All that it takes, with the student's own state, to go on from here."""
+        moments = self._optimiser.state_dict()["state"]
+        return {
+            "step": torch.tensor(self.step),
+            **{f"exact.{place}": weight for place, (_, weight) in enumerate(self._halves)},
+            **{
+                f"optimiser.{place}.{name}": torch.as_tensor(value)
+                for place, own in moments.items()
+                for name, value in own.items()
+                if value is not None
+            },
+        }
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        self.step, moments = int(tensors["step"]), dict[int, dict[str, Tensor]]()
+        for key, tensor in tensors.items():
+            if key.startswith("optimiser."):
+                _, place, name = key.split(".", 2)
+                moments.setdefault(int(place), {})[name] = tensor
+        self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": moments})
+        for index, (_, weight) in enumerate(self._halves):
+            weight.copy_(tensors[f"exact.{index}"])

@@ -1,0 +1,36 @@
+"""From a text to the token ids that a causal language model takes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lissom.data.batch import Batch
+from lissom.data.texts import TextPreprocessing
+
+
+@dataclass(frozen=True)
+class DocumentPreprocessing(TextPreprocessing):
+    """Keeps the first `max_length` tokens. Padding comes last, where no token can attend to it."""
+
+    special_tokens: bool = True
+    chat: Callable[[str], str] | None = field(default=None, repr=False)  # makes a text a user's message
+    start_id: int | None = None  # the token that begins a document, whether or not the tokenizer adds it
+
+    def __str__(self) -> str:
+        framing = "the tokenizer's special tokens" if self.special_tokens else "no special tokens"
+        return f"{super().__str__()}, with {'the chat template' if self.chat else framing}"
+
+    def _completed(self, text: str) -> str:
+        return (self.chat or str)(super()._completed(text))
+
+    @property
+    def _wrapped(self) -> bool:
+        # A chat template writes its own.
+        return self.special_tokens and not self.chat
+
+    def framing(self) -> tuple[list[int], list[int]]:
+        return [] if self.start_id is None else [self.start_id], []
+
+    def collate(self, prepared: Sequence[np.ndarray]) -> Batch:
+        return super().collate([ids[: self.max_length] for ids in prepared])

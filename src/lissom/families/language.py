@@ -1,0 +1,185 @@
+"""Loading a causal language model, with its tokenizer."""
+
+import copy
+import os
+import tempfile
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lissom.data.documents import DocumentPreprocessing
+from lissom.errors import ModelError, OptionError, some
+from lissom.families.decoder import Decoder, is_decoder
+from lissom.families.hub import Place, reading
+
+DEFAULT_MAX_LENGTH = 1024
+_SIDE_FILES = ("chat_template.jinja", "generation_config.json")
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    """Where a model is to be had. Its weights are read only by `open`."""
+
+    name: str
+    place: Place | None
+    config: Any
+    tokenizer: Any  # None if it came with none
+    loaded: nn.Module | None = None
+    _offloaded: list[tempfile.TemporaryDirectory[str]] = field(default_factory=list)
+
+    @classmethod
+    def find(cls, model: Any, revision: str | None = None, tokenizer: Any = None) -> "LanguageModel | None":
+        """None if `model` is of another kind."""
+        if isinstance(model, nn.Module):
+            config = getattr(model := getattr(model, "_orig_mod", model), "config", None)
+            if not is_decoder(getattr(config, "model_type", None), type(model).__name__):
+                return None
+            with reading(name := model.name_or_path or type(model).__name__):
+                place = Place.of_loaded(model)
+                return cls(name, place, config, _tokenizer(tokenizer, place), model)
+        if not isinstance(model, str | os.PathLike) or Path(name := os.fspath(model)).expanduser().is_file():
+            return None
+        with reading(name):
+            stated = (place := Place.of(name, revision)).config
+            if not is_decoder(stated.get("model_type"), (stated.get("architectures") or [""])[0]):
+                return None
+            import transformers
+
+            config = transformers.AutoConfig.from_pretrained(place.folder, trust_remote_code=False)
+            return cls(name, place, config, _tokenizer(tokenizer, place))
+
+    @property
+    def revision(self) -> str | None:
+        return self.place.commit if self.place else None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of its weights as they came."""
+        return next(self.loaded.parameters()).dtype if self.loaded else self.config.dtype or torch.float32
+
+    def preprocessing(
+        self, special_tokens: bool = True, chat_template: bool = False
+    ) -> DocumentPreprocessing:
+        tokenizer, config = self.tokenizer, self.config
+        if chat_template and not getattr(tokenizer, "chat_template", None):
+            raise OptionError(f"{self.name} has no chat template; drop --chat-template")
+        if tokenizer is not None and len(tokenizer) > config.vocab_size:
+            raise ModelError(
+                f"the tokenizer has more tokens than the model's {config.vocab_size}; give the model's own"
+            )
+
+        def chat(text: str) -> str:
+            return tokenizer.apply_chat_template([{"role": "user", "content": text}], tokenize=False)
+
+        return DocumentPreprocessing(
+            max_length=min(DEFAULT_MAX_LENGTH, config.max_position_embeddings),
+            positions=config.max_position_embeddings,
+            vocabulary=config.vocab_size,
+            pad_id=config.pad_token_id
+            or getattr(tokenizer, "pad_token_id", None)
+            or getattr(tokenizer, "eos_token_id", None)
+            or 0,
+            tokenizer="" if tokenizer is None else tokenizer.backend_tokenizer.to_str(),
+            special_tokens=special_tokens,
+            chat=chat if chat_template else None,
+            start_id=getattr(tokenizer, "bos_token_id", None),
+        )
+
+    def open(
+        self, dtype: torch.dtype, device: str, offload: bool = False, max_memory: str | None = None
+    ) -> Decoder:
+        """A model of the caller's own, whose tensors may be replaced but not written to.
+
+        With `offload`, what does not fit on the device, or in `max_memory` there, waits in memory or on disk.
+        """
+        if self.loaded:
+            model = sharing_tensors(self.loaded)
+            if not is_offloaded(model):
+                model = model.to(device) if dtype == self.dtype else model.to(device, dtype)
+            return Decoder(model.eval())
+        import transformers
+
+        from lissom.families.from_transformers import quiet
+
+        assert self.place
+        placing: dict[str, Any] = {"device_map": device}
+        if offload:
+            self._offloaded.append(folder := tempfile.TemporaryDirectory(prefix="lissom-"))
+            placing = {
+                "device_map": "auto",
+                "max_memory": _room(device, max_memory),
+                "offload_folder": folder.name,
+            }
+        with reading(self.name), quiet():
+            self.place.fetch_sharded_weights()
+            model, report = transformers.AutoModelForCausalLM.from_pretrained(
+                self.place.folder, dtype=dtype, output_loading_info=True, trust_remote_code=False, **placing
+            )
+        if report["missing_keys"]:
+            raise ModelError(
+                f"the checkpoint lacks {some(sorted(report['missing_keys']))}; give the whole model"
+            )
+        return Decoder(model.eval())
+
+
+def save(decoder: Decoder, tokenizer: Any, folder: Path, dtype: torch.dtype) -> None:
+    """As a stock checkpoint, whose weights have this type."""
+    from lissom.families.from_transformers import quiet
+
+    model = decoder.model
+    with quiet():
+        (model if model.dtype == dtype else model.to(dtype)).save_pretrained(folder)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder, save_jinja_files=not isinstance(tokenizer.chat_template, dict))
+
+
+@torch.no_grad()
+def continued(decoder: Decoder, ids: torch.Tensor, count: int, exactly: bool = False) -> torch.Tensor:
+    """The likeliest next tokens (B, up to `count`), one after another, for prompts (B, L)."""
+    from lissom.families.from_transformers import quiet
+
+    options = {"max_new_tokens": count, "min_new_tokens": count * exactly, "do_sample": False, "num_beams": 1}
+    with quiet():
+        ids = ids.to(decoder.model.device)
+        return decoder.model.generate(ids, attention_mask=torch.ones_like(ids), **options)[
+            :, ids.shape[1] :
+        ].cpu()
+
+
+def sharing_tensors(model: nn.Module) -> Any:
+    """A copy that takes no more memory."""
+    shared = {id(tensor): tensor.detach() for tensor in model.buffers()}
+    shared |= {
+        id(tensor): nn.Parameter(tensor.detach(), tensor.is_floating_point()) for tensor in model.parameters()
+    }
+    return copy.deepcopy(model, shared)  # type: ignore[arg-type]
+
+
+def is_offloaded(model: nn.Module) -> bool:
+    return any(tensor.is_meta for tensor in chain(model.parameters(), model.buffers()))
+
+
+def _room(device: str, most: str | None) -> dict[int | str, int | str]:
+    from accelerate.utils import convert_file_size_to_int, get_max_memory
+
+    free = get_max_memory()
+    own = "cpu" if device == "cpu" else torch.device(device).index or 0
+    room = free if device == "cuda" and most is None else {place: free[place] for place in (own, "cpu")}
+    try:
+        return room if most is None else room | {own: convert_file_size_to_int(most)}
+    except ValueError:
+        raise OptionError(f"--max-memory is a size such as 6GB, not {most!r}") from None
+
+
+def _tokenizer(given: Any, place: Place | None) -> Any:
+    from lissom.families import from_transformers
+
+    named = Place.of(os.fspath(given)) if isinstance(given, str | os.PathLike) else None
+    for source in filter(None, (named, place)):
+        for file in (*from_transformers.TOKENIZER_FILES, *_SIDE_FILES):
+            source.fetch(file)
+    return from_transformers.tokenizer_of(place.folder if place else None, named.folder if named else given)

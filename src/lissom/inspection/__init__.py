@@ -1,0 +1,1 @@
+"""One run of `inspect`: statistics streamed over each data set, as tables and as sentences."""

@@ -1,0 +1,91 @@
+"""One data set, and the single pass of the model over it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import islice
+
+import numpy as np
+import torch
+
+from lissom.analysis.attention import observing
+from lissom.analysis.image_heads import ImageHeads
+from lissom.analysis.routing import Dispatch, Routes, dispatches
+from lissom.analysis.subject import Subject
+from lissom.analysis.tally import Tally
+from lissom.analysis.text_heads import TextHeads
+from lissom.data import splits
+from lissom.data.pool import windows
+from lissom.data.sources import Example
+from lissom.runtime.workload import Workload
+
+# The test between data sets holds counts for each document, so it takes no more than these of each.
+MAX_TESTED = 2000
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    examples: list[Example]
+    order: np.ndarray  # the rows that are read, so ordered that every prefix is an even sample
+
+    @classmethod
+    def drawn(cls, name: str, examples: list[Example], limit: int | None, seed: int) -> "Dataset":
+        _, strata = np.unique([str(example.label) for example in examples], return_inverse=True)
+        return cls(name, examples, splits.draw(strata, limit, seed))
+
+
+@dataclass
+class Observation:
+    dataset: Dataset = field(repr=False)
+    heads: Tally = field(default_factory=Tally)
+    routes: Routes = field(init=False)
+    unreadable: dict[int, str] = field(default_factory=dict)
+    inputs: int = 0
+    tokens: int = 0
+    truncated: int = 0
+
+    def __post_init__(self) -> None:
+        # Not the first of `order`, which has more than their share of the rare classes.
+        rows = np.random.default_rng(0).permutation(self.dataset.order)
+        self.routes = Routes(frozenset(rows[:MAX_TESTED].tolist()))
+
+    def sample(self, count: int) -> Iterator[Example]:
+        """Of the readable inputs."""
+        rows = (row for row in self.dataset.order if row not in self.unreadable)
+        return (self.dataset.examples[row] for row in islice(rows, count))
+
+
+@torch.no_grad()
+def observe(
+    subject: Subject, dataset: Dataset, workload: Workload, attention: bool, announce: Callable[[str], None]
+) -> Observation:
+    seen, rows = Observation(dataset), np.sort(dataset.order)
+    heads = (TextHeads if subject.is_text else ImageHeads)(subject, seen.heads)
+    examples = (dataset.examples[row] for row in rows)
+    for window, batches in windows(examples, subject.preprocessing, workload.batch_size, workload.threads):
+        seen.unreadable |= {
+            int(rows[at]): str(item) for at, item in window.items() if isinstance(item, Exception)
+        }
+        for places in batches:
+            announce(f"Reading {dataset.name} ({seen.inputs:,} of {len(rows):,})")
+            prepared, own = [window[at] for at in places], rows[places].tolist()
+            batch = subject.batch(prepared)
+
+            def count(layer: int, dispatch: Dispatch, own: list[int] = own, batch: dict = batch) -> None:
+                seen.routes.count(
+                    layer, dispatch.experts, subject.mixtures[layer].count, batch["attention_mask"], own
+                )
+
+            with ExitStack() as watchers:
+                watchers.enter_context(dispatches(subject.mixtures, count))
+                if attention:
+                    heads.begin(batch, own)
+                    watchers.enter_context(observing(subject, heads.receive))
+                subject.blocks(batch)
+            if attention:
+                heads.end()
+            seen.inputs += len(places)
+            seen.tokens += int(batch["attention_mask"].sum()) if subject.is_text else 0
+            seen.truncated += sum(map(subject.preprocessing.truncates, prepared))
+    return seen

@@ -1,0 +1,1 @@
+"""`slim` for causal language models, which stay stock checkpoints."""
