@@ -9,11 +9,11 @@ import pandas as pd
 import timm
 import torch
 import transformers
-from peers import Arrays
 from PIL import Image
 from scipy import stats
 
-BATCH_SIZE = 8
+Arrays = dict[str, np.ndarray]
+
 NEIGHBOURS = 10
 
 
@@ -54,7 +54,7 @@ def _photos(folder: Path) -> list[Path]:
     return sorted(folder.rglob("*.jpg"))
 
 
-def _image_encoder(name: str, model: torch.nn.Module) -> Callable[[list], Arrays]:
+def image_encoder(name: str, model: torch.nn.Module) -> Callable[[list], Arrays]:
     if name.startswith("timm/"):
         transform = timm.data.create_transform(**timm.data.resolve_data_config(model=model))
     else:
@@ -88,7 +88,7 @@ def imagenet_accuracy(case: Case, data: Path) -> Task:
             classes[(logits if logits.shape[1] == len(classes) else logits[:, classes]).argmax(1)] == labels
         )
 
-    return Task(model, _image_encoder(case.model, model.model), train, test, outcomes)
+    return Task(model, image_encoder(case.model, model.model), train, test, outcomes)
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:
@@ -106,7 +106,7 @@ def neighbour_accuracy(case: Case, data: Path) -> Task:
         nearest = np.argsort(-queries @ gallery.T, axis=1)[:, :NEIGHBOURS]
         return stats.mode(labels[nearest], axis=1).mode == labels[len(train) :]
 
-    return Task(model, _image_encoder(case.model, model.model), train, train + test, outcomes)
+    return Task(model, image_encoder(case.model, model.model), train, train + test, outcomes)
 
 
 def sentence_accuracy(case: Case, data: Path) -> Task:

@@ -1,4 +1,4 @@
-"""What people use today to make a model faster, each with its best settings."""
+"""What people use today to make a model faster on a CPU, each with its best settings."""
 
 import logging
 import warnings
@@ -10,9 +10,9 @@ import numpy as np
 import onnxruntime
 import openvino
 import torch
+from cases import Arrays
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
-Arrays = dict[str, np.ndarray]
 Contender = Callable[[Arrays], np.ndarray]
 
 

@@ -3,80 +3,110 @@
 python benchmarks/speed.py DATA [CASE ...]
 """
 
-import argparse
+import copy
 import json
-import os
-import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-import lissom  # first, to turn the runtimes' telemetry off
+import harness
 
 # isort: split
 import numpy as np
 import pandas as pd
 import torch
-from cases import BATCH_SIZE, CASES, Case, Task
-from peers import Arrays, Contender, on_tensors, peers
+from cases import CASES, Arrays, Task
+
+import lissom
 
 BATCHES_A_TURN = 10
-CALIBRATION_BATCHES = 38
+CALIBRATION_INPUTS = 304
+GPU_TURNS = 30
 # A peer that loses more than this many points is no peer.
 PEER_MAX_LOSS = 2
+ORIGINAL = "PyTorch fp32"
 
 
-def make(case: Case, data: Path, folder: Path) -> dict[str, float]:
-    command = Path(sys.executable).with_name("lissom")
-    words = [command, "slim", case.model, data / case.train, *case.options, "--device", "cpu", "-o", folder]
-    start = time.monotonic()
-    _, status, usage = os.wait4(os.posix_spawn(command, [*map(str, words)], os.environ), 0)
-    if status:
-        sys.exit("lissom slim failed")
-    bytes_a_unit = 1 if sys.platform == "darwin" else 1024
-    return {"minutes": (time.monotonic() - start) / 60, "peak_gb": usage.ru_maxrss * bytes_a_unit / 1e9}
-
-
-def batches(task: Task, inputs: list) -> list[Arrays]:
+def batches(task: Task, inputs: list, size: int) -> list[Arrays]:
     """In file order. The last is filled up from the start, since some peers take only full batches."""
-    full = inputs + (inputs * BATCH_SIZE)[: -len(inputs) % BATCH_SIZE]
-    return [task.encode(full[start : start + BATCH_SIZE]) for start in range(0, len(full), BATCH_SIZE)]
+    full = inputs + (inputs * size)[: -len(inputs) % size]
+    return [task.encode(full[start : start + size]) for start in range(0, len(full), size)]
 
 
-def contest(task: Task, contenders: dict[str, Contender], warm_up: list[Arrays]) -> tuple[dict, dict]:
+def cpu_contest(task: Task, slimmed: Callable, size: int, cache: Path) -> tuple[dict, dict]:
     """Every contender's outputs, and its milliseconds an input in each turn. No input is shown twice."""
+    from peers import on_tensors, peers
+
+    sample = np.random.default_rng(0).permutation(len(task.calibration))[:CALIBRATION_INPUTS]
+    calibration = batches(task, [task.calibration[row] for row in sample], size)
+    others = peers(task.model, calibration, cache, torch.get_num_threads())
+    contenders = {ORIGINAL: on_tensors(task.model), **others, "lissom": on_tensors(slimmed)}
     outputs, times = ({name: [] for name in contenders} for _ in range(2))
     for contender in contenders.values():
-        for batch in warm_up:
+        # A runtime prepares once for each length of text that it meets, which a server would not go on
+        # paying.
+        for batch in calibration[: None if "input_ids" in calibration[0] else 2]:
             contender(batch)
-    for start in range(0, len(task.inputs), BATCH_SIZE * BATCHES_A_TURN):
-        turn = batches(task, task.inputs[start : start + BATCH_SIZE * BATCHES_A_TURN])
+    for start in range(0, len(task.inputs), size * BATCHES_A_TURN):
+        turn = batches(task, task.inputs[start : start + size * BATCHES_A_TURN], size)
         for name, contender in contenders.items():
             time.sleep(0.1)  # for the last contender's threads to stop spinning
             began = time.perf_counter()
             outputs[name] += [contender(batch) for batch in turn]
-            times[name].append(1000 * (time.perf_counter() - began) / (len(turn) * BATCH_SIZE))
+            times[name].append(1000 * (time.perf_counter() - began) / (len(turn) * size))
     return {name: np.concatenate(parts)[: len(task.inputs)] for name, parts in outputs.items()}, times
 
 
-def measure(name: str, data: Path, out: Path, reuse: bool) -> None:
-    case, folder, record = CASES[name], out / name, out / f"{name}-made.json"
-    if not (reuse and record.exists()):
-        record.write_text(json.dumps(make(case, data, folder)))
-    task, random = case.task(case, data), np.random.default_rng(0)
-    sample = random.permutation(len(task.calibration))[: CALIBRATION_BATCHES * BATCH_SIZE]
-    calibration = batches(task, [task.calibration[row] for row in sample])
+@torch.no_grad()
+def gpu_contest(task: Task, slimmed: Callable, size: int) -> tuple[dict, dict]:
+    """The same for photos that are on the GPU already, in the precision that each contender runs in."""
+    pixels = [torch.from_numpy(batch["pixel_values"]).cuda() for batch in batches(task, task.inputs, size)]
+    peer = torch.compile(
+        copy.deepcopy(task.model).to("cuda", torch.bfloat16), mode="reduce-overhead", dynamic=False
+    )
     contenders = {
-        "PyTorch fp32": on_tensors(task.model),
-        **peers(task.model, calibration, out / f"{name}-peers", torch.get_num_threads()),
-        "lissom": on_tensors(lissom.load(folder, device="cpu")),
+        ORIGINAL: (task.model.cuda(), pixels),
+        "PyTorch bf16, compiled, CUDA graphs": (peer, [x.bfloat16() for x in pixels]),
+        "lissom": (slimmed, [x.half() for x in pixels]),
     }
-    # A runtime prepares once for each length of text that it meets, which a server would not go on paying.
-    outputs, times = contest(task, contenders, calibration[: None if "input_ids" in calibration[0] else 2])
+    outputs = {
+        name: torch.cat([model(x).float().cpu() for x in own]) for name, (model, own) in contenders.items()
+    }
+    times = {name: [] for name in contenders}
+    for _ in range(GPU_TURNS):
+        for name, (model, own) in contenders.items():
+            began = time.perf_counter()
+            for x in own[:BATCHES_A_TURN]:
+                model(x)
+                torch.cuda.synchronize()
+            times[name].append(1000 * (time.perf_counter() - began) / (len(own[:BATCHES_A_TURN]) * size))
+    return {name: own[: len(task.inputs)].numpy() for name, own in outputs.items()}, times
 
-    original = task.outcomes(outputs["PyTorch fp32"])
+
+def measure(name: str, data: Path, out: Path, reuse: bool, device: str, batch_size: int) -> None:
+    case, random = CASES[name], np.random.default_rng(0)
+    folder = out / (name if (device, batch_size) == ("cpu", 8) else f"{name}-{device}-{batch_size}")
+    words = (
+        "slim",
+        case.model,
+        data / case.train,
+        *case.options,
+        "--device",
+        device,
+        "--batch-size",
+        batch_size,
+    )
+    made = harness.make(words, folder, reuse)
+    task, slimmed = case.task(case, data), lissom.load(folder, device=device)
+    if device == "cpu":
+        outputs, times = cpu_contest(task, slimmed, batch_size, folder.with_name(f"{folder.name}-peers"))
+    else:
+        outputs, times = gpu_contest(task, slimmed, batch_size)
+
+    original = task.outcomes(outputs[ORIGINAL])
     resamples = random.integers(len(original), size=(1000, len(original)))
     rows = {}
-    for contender in contenders:
+    for contender in outputs:
         own = task.outcomes(outputs[contender])
         losses = [task.score(original[drawn]) - task.score(own[drawn]) for drawn in resamples]
         rows[contender] = [
@@ -86,26 +116,20 @@ def measure(name: str, data: Path, out: Path, reuse: bool) -> None:
             *np.percentile(losses, [2.5, 97.5]),
         ]
     table = pd.DataFrame(rows, ["ms", "ms_25", "ms_75", "score", "lost", "lost_2.5", "lost_97.5"]).T
-    peer = table.drop(["PyTorch fp32", "lissom"]).query(f"lost <= {PEER_MAX_LOSS}")["ms"].idxmin()
+    peer = table.drop([ORIGINAL, "lissom"]).query(f"lost <= {PEER_MAX_LOSS}")["ms"].idxmin()
     low, ratio, high = np.percentile(np.divide(times[peer], times["lissom"]), [25, 50, 75])
-    made = json.loads(record.read_text())
-    print(f"\n{name}: {json.loads((folder / 'summary.json').read_text())['description']}")
     print(
-        f"made in {made['minutes']:.1f} minutes and {made['peak_gb']:.1f} GB; {len(task.inputs)} inputs timed"
+        f"\n{name}: {json.loads((folder / 'summary.json').read_text())['description']}, on {slimmed.runtime}"
     )
-    print(table.to_string(float_format="{:.3f}".format))
+    print(f"{made}; {len(task.inputs)} inputs timed")
+    print(table.to_string(float_format="{:.4g}".format))
     print(f"lissom is {ratio:.2f}x as fast as {peer} (quartiles {low:.2f} to {high:.2f})", flush=True)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder that docs/benchmarks.md describes")
-    parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)}; all by default")
-    parser.add_argument("--out", type=Path, default=Path("out/benchmarks"))
-    parser.add_argument("--reuse", action="store_true", help="time the slimmed models of an earlier run")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(CASES):
-        parser.error(f"no such case: {', '.join(unknown)}")
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    for name in arguments.cases or CASES:
-        measure(name, arguments.data, arguments.out, arguments.reuse)
+    parser = harness.parser(__doc__, CASES)
+    parser.add_argument(
+        "--device", choices=("cpu", "cuda"), default="cpu", help="cuda is for the cases of photos"
+    )
+    parser.add_argument("--batch-size", type=int, default=8)
+    harness.main(parser, CASES, measure)

@@ -3,13 +3,21 @@ import shutil
 from pathlib import Path
 
 import pytest
+import toys
 
 from lissom.slimming import search
 
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/slimming.md", "docs/models.md", "docs/deploying.md"])
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text("utf-8")
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_python_examples_run(page, toy, photos, unseen, slimmed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(search, "_STINTS", ())
@@ -17,6 +25,8 @@ def test_the_python_examples_run(page, toy, photos, unseen, slimmed, tmp_path, m
     Path("test-photos").symlink_to(unseen)
     shutil.copytree(slimmed, "slimmed")
     shutil.copy(unseen / "level" / "000.png", "photo.png")
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    examples = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
     assert examples
-    exec(re.sub(r'"timm/[^"]*"', "MODEL", "\n".join(examples)), {"MODEL": toy})
+    given = {"MODEL": toy, "MIXTURE": toys.saved_decoder("mixtral", tmp_path / "mixture")}
+    given |= {"reviews": toys.sentences(30), "code": toys.sentences(30, seed=1)}
+    exec(re.sub(r'"timm/[^"]*"', "MODEL", "\n".join(examples)), given)

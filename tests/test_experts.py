@@ -1,4 +1,5 @@
 import copy
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -44,7 +45,7 @@ def test_routing_equals_a_direct_count(family):
             assert experts["tokens"].tolist() == counts[name, layer].tolist()
             np.testing.assert_allclose(experts["share"], counts[name, layer] / counts[name, layer].sum())
             assert experts["contribution"].sum() == pytest.approx(1)
-            repeats = [bool({*a} & {*b}) for text in own for a, b in zip(text, text[1:], strict=False)]
+            repeats = [bool({*a} & {*b}) for text in own for a, b in pairwise(text)]
             assert result.routing.query(here)["shared"].item() == pytest.approx(np.mean(repeats))
             pair = result.expert_pairs.query(here).iloc[0]
             both = [{pair["expert"], pair["other"]} <= {*token} for token in np.concatenate(own)]

@@ -15,7 +15,7 @@ import lissom
 from lissom.data.batch import unpadded
 from lissom.families import outline as outlines
 from lissom.families.decoder import Decoder
-from lissom.families.language import sharing_tensors
+from lissom.families.sharing import sharing_tensors
 from lissom.slimming.causal import menu, search
 from lissom.slimming.causal.corpus import Taught
 from lissom.slimming.causal.walk import Walk
@@ -84,13 +84,12 @@ def test_a_cut_block_equals_the_masked_one(family):
         ("qwen3", {"heads": 2}),
     ],
 )
-def test_the_refit_wins_back_part_of_a_cut(family, cut, monkeypatch):
+def test_the_refit_wins_back_part_of_a_cut(family, cut):
     decoder = Decoder(toys.decoder(family))
     walk, outline = walk_of(decoder), replace(outlines.Outline.of(decoder), **cut)
     taught, divergences = Taught.by(decoder, batches(2, 3)), []
     for ridges in ((0.003, 0.3), ()):
-        monkeypatch.setattr("lissom.slimming.causal.refit._RIDGES", ridges)
-        replace(walk, decoder=(own := Decoder(sharing_tensors(decoder.model)))).cut(outline)
+        replace(walk, ridges=ridges, decoder=(own := Decoder(sharing_tensors(decoder.model)))).cut(outline)
         divergences.append(taught.fluency(own).divergence)
     assert divergences[0] < 0.9 * divergences[1]
 
@@ -116,7 +115,8 @@ def test_a_size_gives_a_checkpoint_that_loads_without_lissom_and_replays(mixture
     assert summary["quality"]["score"] == pytest.approx(perplexity(result.model, tokenizer, check), rel=1e-4)
     assert summary["plan"]["taken"] and len(summary["generations"]) == 3 and "specialised" in str(result)
     script = (
-        "import sys, transformers as t; t.AutoModelForCausalLM.from_pretrained(sys.argv[1]).generation_config;"
+        "import sys, transformers as t; "
+        "t.AutoModelForCausalLM.from_pretrained(sys.argv[1]).generation_config;"
         "assert t.AutoTokenizer.from_pretrained(sys.argv[1]).chat_template and 'lissom' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path / "out"], check=True)

@@ -45,7 +45,10 @@ def opened(browser, html, tmp_path):
 
 
 def colours(canvas):
-    read = "c => new Set(new Uint32Array(c.getContext('2d').getImageData(0, 0, c.width, c.height).data.buffer)).size"
+    read = (
+        "c => new Set(new Uint32Array(c.getContext('2d').getImageData(0, "
+        "0, c.width, c.height).data.buffer)).size"
+    )
     return canvas.evaluate(read)
 
 

@@ -274,7 +274,7 @@ def decoder(family):
 
 
 def byte_tokenizer():
-    """Like GPT-2's, but with a token for each byte and few more, so that it splits other scripts' characters."""
+    """Like GPT-2's, with few tokens but the bytes, so that it splits other scripts' characters."""
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(sentences(200), 300, special_tokens=["<|end|>"], show_progress=False)
     template = "{% for message in messages %}<|end|>{{ message.role }}: {{ message.content }}{% endfor %}"

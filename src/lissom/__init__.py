@@ -19,6 +19,7 @@ os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 if TYPE_CHECKING:
     from lissom.api.compare import compare
     from lissom.api.demo import demo
+    from lissom.api.distill import distill
     from lissom.api.inspect import inspect
     from lissom.api.load import load, tune
     from lissom.api.run import run
@@ -33,6 +34,7 @@ __all__ = [
     "OutputError",
     "compare",
     "demo",
+    "distill",
     "inspect",
     "load",
     "run",
@@ -40,7 +42,9 @@ __all__ = [
     "tune",
 ]
 
-_HOMES = {name: name for name in ("compare", "demo", "inspect", "load", "run", "slim")} | {"tune": "load"}
+_HOMES = {name: name for name in ("compare", "demo", "distill", "inspect", "load", "run", "slim")} | {
+    "tune": "load"
+}
 
 
 def __getattr__(name: str) -> Any:

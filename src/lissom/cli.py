@@ -85,7 +85,9 @@ def _keywords(context: typer.Context) -> Iterator[dict[str, Any]]:
 def _show(result: object, folder: str) -> None:
     from lissom.report.text import with_report
 
-    print(with_report(result, Path(folder)))
+    # Of several processes, only the first has a result.
+    if result is not None:
+        print(with_report(result, Path(folder)))
 
 
 def _numbers(name: str, text: str) -> list[float]:
@@ -197,6 +199,59 @@ def inspect(
     """Show what each attention head does, and what a mixture of experts routes where."""
     with _keywords(context) as keywords:
         _show(lissom.inspect(keywords.pop("model"), *keywords.pop("data", ()), **keywords), out)
+
+
+@app.command()
+def distill(
+    context: typer.Context,
+    teacher: Annotated[str, Argument(help=MODEL_HELP)],
+    student: Annotated[str, Argument(help="A Hub or timm name, a model's folder, or a lissom folder.")],
+    data: Annotated[str, Argument(help=DATA_HELP)],
+    out: Annotated[str, Option("--out", "-o", help="The folder to write.")],
+    epochs: Annotated[int | None, _option("Training", "Default: 12, or 3 for a language model.")] = None,
+    learning_rate: Annotated[
+        float | None, _option("Training", "Its peak. Default: by the student's size.")
+    ] = None,
+    optimizer: Annotated[str | None, _option("Training", "adamw (the default), adam or sgd.")] = None,
+    batch_size: Annotated[int | None, _option("Training", "Inputs in a step, over all processes.")] = None,
+    temperature: Annotated[float | None, _option("Training", "Softens both models' answers.")] = None,
+    label_weight: Annotated[
+        float | None, _option("Training", "The true labels' share of the loss. Default: 0.")
+    ] = None,
+    match: Annotated[
+        str | None, _option("Training", "Take the outputs for logits, embedding or values.")
+    ] = None,
+    hidden: Annotated[
+        list[str] | None, _option("Training", "Also match STUDENT=TEACHER modules. Repeatable.")
+    ] = None,
+    no_labels: NoLabels = False,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = None,
+    eval_data: Annotated[str | None, _option("Data", "Inputs for the final check.")] = None,
+    limit: Limit = None,
+    seed: Seed = None,
+    device: Device = None,
+    threads: Threads = None,
+    revision: Revision = None,
+    arch: Arch = None,
+    labels: Labels = None,
+    mean: Mean = None,
+    std: Std = None,
+    resize: Resize = None,
+    fit: Fit = None,
+    interpolation: Interpolation = None,
+    tokenizer: Tokenizer = None,
+    prompt: Prompt = None,
+    max_length: MaxLength = None,
+    quiet: Quiet = False,
+    debug: Debug = False,
+) -> None:
+    """Train a student to answer as the teacher does.
+
+    Run it again to resume. Model options are the teacher's.
+    """
+    with _keywords(context) as keywords:
+        _show(lissom.distill(**keywords), out)
 
 
 @app.command()

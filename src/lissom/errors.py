@@ -11,6 +11,10 @@ class ModelError(LissomError):
     """A model cannot be found, read or converted."""
 
 
+class UnsupportedError(ModelError):
+    """A model is not of a family that lissom can take apart."""
+
+
 class DataError(LissomError):
     """Inputs or labels cannot be used as given."""
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from lissom.errors import some
+
 Task = Literal["classes", "multi-label", "regression", "embedding", "tokens"]
 Measure = Literal[
     "accuracy", "neighbour accuracy", "agreement", "equal label sets", "correlation", "cosine", "recall"
@@ -125,6 +127,18 @@ class DataUse:
     truncated: int
     unreadable: dict[str, str]
 
+    def notes(self, preprocessing: object) -> list[str]:
+        notes = []
+        if self.unreadable:
+            notes.append(
+                f"Left out {len(self.unreadable)} that could not be read: {some(self.unreadable, 3)}."
+            )
+        if self.duplicates:
+            notes.append(f"Left out {self.duplicates} exact duplicate(s).")
+        if self.truncated:
+            notes.append(f"{self.truncated} input(s) were truncated: the model reads {preprocessing}.")
+        return notes
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -223,5 +237,48 @@ class LanguageSummary:
     plan: dict[str, Any]
     kept: dict[str, list[int]]  # original indices, by such names as "layers" and "3.experts"
     provenance: dict[str, Any]
+    options: dict[str, Any]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """Losses are means: over the epoch's steps, and on inputs that are held out to choose the best epoch."""
+
+    number: int
+    loss: float
+    held_out_loss: float
+    measure: str
+    score: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Contender:
+    """The teacher or the student."""
+
+    name: str
+    score: float
+    parameters: int
+    weight_bytes: int
+    runtime: str
+    latency_ms: float  # for one input alone
+    inputs_a_second: float  # in batches
+
+
+@dataclass(frozen=True)
+class DistilSummary:
+    """All that `distill` found: the content of `summary.json`."""
+
+    teacher: Contender
+    student: Contender
+    student_in_pytorch: Contender
+    quality: Quality | Fluency
+    epochs: list[Epoch]
+    best_epoch: int
+    machine: str
+    preprocessing: str
+    data: DataUse
+    notes: list[str]
     options: dict[str, Any]
     seconds: float

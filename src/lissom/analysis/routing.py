@@ -60,7 +60,10 @@ def by_expert(values: Tensor, experts: Tensor, count: int) -> Tensor:
 
 @dataclass
 class Routes:
-    """Counts for one data set. `documents` has, for the rows in `tested`, each layer's tokens (E,) an expert."""
+    """Counts for one data set.
+
+    `documents` has, for the rows in `tested`, each layer's tokens (E,) an expert.
+    """
 
     tested: frozenset[int]
     tally: Tally = field(default_factory=Tally)

@@ -17,6 +17,7 @@ from lissom.data.pool import Reader, nothing_readable
 from lissom.data.sources import Example
 from lissom.errors import ModelError, OptionError, some
 from lissom.families.convert import convert
+from lissom.families.original import Opaque
 from lissom.nn import Encoder
 from lissom.quality.decisions import assess_answers
 from lissom.quality.judges import judge_of
@@ -94,11 +95,10 @@ def compare(
         os.fspath(m) if isinstance(m, str | os.PathLike) else own.source.name
         for m, own in zip(models, loaded, strict=True)
     ]
-    first, task = loaded[0].source, loaded[0].source.spec.head.task
+    first, task = loaded[0], loaded[0].task
     for model, name in zip(loaded, names, strict=True):
-        spec = model.source.spec
         same_shape = task == "classes" or model.output_shape == loaded[0].output_shape
-        if (spec.head.task, spec.is_text, same_shape) != (task, first.spec.is_text, True):
+        if (model.task, model.is_text, same_shape) != (task, first.is_text, True):
             raise ModelError(
                 f"{name} does not take and give what {names[0]} does; compare models of one task"
             )
@@ -159,7 +159,7 @@ class _Pass:
     def __init__(
         self, model: Model, name: str, examples: list[Example], classes: Classes, allowed: list[int] | None
     ) -> None:
-        decides, places = model.source.spec.head.task == "classes", model.classes.places_in(classes)
+        decides, places = model.task == "classes", model.classes.places_in(classes)
         eligible = np.flatnonzero(np.ones(len(places)) if allowed is None else np.isin(places, allowed))
         if decides and not (places[eligible] >= 0).any():
             raise ModelError(f"{name} has none of the first model's classes; name them alike with --labels")
@@ -196,7 +196,7 @@ def _qualities(scores: list[Quality]) -> pd.DataFrame:
 def _speeds(models: list[Model], examples: list[Example], workload: Workload) -> pd.DataFrame:
     """The first model is also timed on each other's runtime, so that the runtime's share of a gain shows."""
     first = models[0]
-    turns = 30 if first.source.spec.is_text else 7
+    turns = 30 if first.is_text else 7
     sample = examples[: turns * workload.batch_size][:512]
     runners: dict[object, Runner] = {index: model.runner for index, model in enumerate(models)}
     batches: dict[object, list[Batch]] = {
@@ -206,10 +206,12 @@ def _speeds(models: list[Model], examples: list[Example], workload: Workload) ->
         for index, model in enumerate(models)
     }
     if engines := {model.engine for model in models} - {first.engine}:
-        source = first.source.anatomy
-        program = Program(
-            source.model if isinstance(source.model, Encoder) else convert(source), batches[0][0]
-        )
+        if isinstance(source := first.source, Opaque):
+            program = Program(None, batches[0][0], source.graph)
+            engines = {engine for engine in engines if engine.backend != "pytorch"}
+        else:
+            own = source.anatomy.model
+            program = Program(own if isinstance(own, Encoder) else convert(source.anatomy), batches[0][0])
         runners |= {engine: program.start(engine, workload) for engine in engines}
         batches |= dict.fromkeys(engines, batches[0])
     times = {key: summarise("", ms) for key, ms in time_in_turns(runners, batches, turns).items()}
@@ -220,7 +222,10 @@ def _speeds(models: list[Model], examples: list[Example], workload: Workload) ->
             "ms_low": times[index].low,
             "ms_high": times[index].high,
             "speedup": times[0].ms / times[index].ms,
-            "speedup_same_runtime": times.get(model.engine, times[0]).ms / times[index].ms,
+            "speedup_same_runtime": times[0 if model.engine == first.engine else model.engine].ms
+            / times[index].ms
+            if model.engine in (first.engine, *times)
+            else np.nan,
         }
         for index, model in enumerate(models)
     )

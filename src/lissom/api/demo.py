@@ -56,7 +56,7 @@ def drawn_picture() -> Image.Image:
 
 
 def demo(out: PathLike = "lissom-demo") -> SlimResult:
-    """Inspects an image model into `out`-inspect, printing what it finds; then slims an embedder into `out`."""
+    """Inspects an image model into `out`-inspect and prints that; then slims an embedder into `out`."""
     target = Path(out).expanduser()
     atomic.check_replaceable(target, folder.own_files)
     beside = target.with_name(f"{target.name}-inspect")

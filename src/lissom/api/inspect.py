@@ -36,6 +36,7 @@ from lissom.runtime import atomic, folder
 from lissom.runtime.backends import precision_name
 from lissom.runtime.model import source_for
 from lissom.runtime.workload import Workload, torch_threads, versions
+from lissom.training.crew import joined
 
 _FINDINGS_PRINTED = 12
 
@@ -67,7 +68,8 @@ def inspect(
     """Statistics of every head and expert on each data set, with a report.
 
     Each of `data` is one data set, or a dict of them by name; `text` stands in for one. `overrides` are as
-    for `load`; docs/inspecting.md describes every option.
+    for `load`; docs/inspecting.md describes every option. Of several processes, all but the first return
+    None.
     """
     named, workload = _named(data, text), Workload.of(batch_size, threads, device)
     reading, options = Reading(precision, no_special_tokens, chat_template), Overrides.of(overrides)
@@ -86,7 +88,12 @@ def inspect(
         source = source_for(preprocessing, text_column, None)
         return [Dataset.drawn(name, source.read(one), limit, seed) for name, one in named.items()]
 
-    with showing_progress(not quiet) as announce, torch_threads(workload.threads):
+    with (
+        joined(workload.device) as crew,
+        showing_progress(crew.leads and not quiet) as announce,
+        torch_threads(workload.threads),
+    ):
+        workload = replace(workload, device=crew.device(workload.device))
         announce("Loading the model")
         if language := find_language_model(model, options):
             datasets = read(documents := reading.documents(language, options))
@@ -105,9 +112,11 @@ def inspect(
             raise OptionError("the model has no experts, so without attention there is nothing to inspect")
         numbers = {number for one in subject.layers.values() for number in one.numbers}
         narrowed = views.chosen("layers", layers, subject.layers), views.chosen("heads", heads, numbers)
-        observations, tables = Study(subject, workload, not no_attention, sample, exact, seed, announce).run(
-            datasets
-        )
+        study = Study(subject, workload, not no_attention, sample, exact, seed, announce)
+        observations = study.observe(datasets, crew)
+        if not crew.leads:
+            return None  # type: ignore[return-value]
+        tables = study.tables(observations)
 
         announce("Writing the report")
         found = findings(tables, {seen.dataset.name: seen.inputs for seen in observations}, subject.is_text)

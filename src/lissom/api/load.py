@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from lissom.data.pool import Preprocessing
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import ModelError, OptionError
-from lissom.families.original import Original
+from lissom.families.original import Opaque, Original
 from lissom.runtime import atomic, folder
-from lissom.runtime.model import Model, as_original, in_pytorch, open_folder
+from lissom.runtime.model import Model, as_source, in_pytorch, open_folder
 from lissom.runtime.workload import Workload
 
 if TYPE_CHECKING:
     import pandas as pd
 
 PathLike = str | os.PathLike[str]
+Source = TypeVar("Source", bound=Original | Opaque)
 Own = TypeVar("Own", bound=Preprocessing)
 
 
@@ -55,21 +56,26 @@ class Overrides:
             )
         return preprocessing.overridden(**own)  # type: ignore[return-value]
 
-    def applied_to(self, original: Original) -> Original:
-        anatomy, preprocessing = original.anatomy, self.of_preprocessing(original.preprocessing)
-        prompts = {getattr(one, "prompt", "") for one in (preprocessing, original.preprocessing)}
-        if original.spec.head.skip and len(prompts) > 1:
-            raise OptionError(
-                "this model leaves its own prompt out of the pooling; slim it again with this --prompt"
-            )
+    def applied_to(self, source: Source) -> Source:
+        preprocessing = self.of_preprocessing(source.preprocessing)
         if self.output not in (None, "pooled", "tokens"):
             raise OptionError(
                 f"--output is pooled or tokens, not {str(self.output)!r}; a path to write goes in -o"
             )
-        anatomy = anatomy.giving_tokens() if self.output == "tokens" else anatomy
-        classes = original.classes.only(range(anatomy.spec.named_outputs))
+        if isinstance(source, Original):
+            prompts = {getattr(one, "prompt", "") for one in (preprocessing, source.preprocessing)}
+            if source.spec.head.skip and len(prompts) > 1:
+                raise OptionError(
+                    "this model leaves its own prompt out of the pooling; slim it again with this --prompt"
+                )
+            source = (
+                replace(source, anatomy=source.anatomy.giving_tokens()) if self.output == "tokens" else source
+            )
+        elif self.output == "tokens":
+            raise OptionError("--output tokens needs a vision transformer; drop the option")
+        classes = source.classes.only(range(source.signature.named_outputs))
         classes = classes if self.labels is None else classes.renamed(self.labels)
-        return replace(original, anatomy=anatomy, preprocessing=preprocessing, classes=classes)
+        return replace(source, preprocessing=preprocessing, classes=classes)
 
 
 def _saved_folder(model: object) -> Path | None:
@@ -83,10 +89,14 @@ def is_lissoms(model: object) -> bool:
 
 
 def open_original(model: object, overrides: Overrides, any_head: bool = False) -> Original:
-    if isinstance(model, Model):
-        return overrides.applied_to(model.source)
     if path := _saved_folder(model):
-        return overrides.applied_to(as_original(folder.read_model(path), path))
+        model = as_source(folder.read_model(path), path)
+    if isinstance(source := model.source if isinstance(model, Model) else model, Original):
+        return overrides.applied_to(source)
+    if isinstance(source, Opaque):
+        raise ModelError(
+            f"{source.name} is saved only as a graph, which can be run and compared; give a transformer"
+        )
     from lissom.families.loading import Loader  # slow to import, and a slimmed model does not need it
 
     loader = Loader(overrides.revision, overrides.arch, overrides.tokenizer, overrides.prompt, any_head)
@@ -112,12 +122,14 @@ def load(
     if path := _saved_folder(model):
         model, _ = open_folder(path, batch_size, threads, device, runtime)
     if isinstance(model, Model):
-        if (source := options.applied_to(model.source)).spec != model.source.spec:
+        source = options.applied_to(model.source)
+        if isinstance(source, Original) and source.signature != model.source.signature:
             return in_pytorch(source, model.workload)
         return Model(source, model.runner, model.engine, model.workload)
     if runtime not in (None, "pytorch"):
         raise OptionError(
-            f"--runtime {runtime} needs a folder that `lissom slim` wrote; other models run in PyTorch"
+            f"--runtime {runtime} needs a folder that `lissom slim` or `distill` wrote; "
+            "other models run in PyTorch"
         )
     return in_pytorch(open_original(model, options), Workload.of(batch_size, threads, device))
 
@@ -134,7 +146,9 @@ def tune(
 
     path = Path(directory).expanduser()
     if not folder.holds_model(path):
-        raise ModelError(f"{path} has no {folder.MANIFEST}; give a folder that `lissom slim` wrote")
+        raise ModelError(
+            f"{path} has no {folder.MANIFEST}; give a folder that `lissom slim` or `distill` wrote"
+        )
     atomic.check_writable(path / folder.TUNING)
     model, race = open_folder(path, batch_size, threads, device, retune=True)
     passed = dict.fromkeys([*race.runners, *sorted(race.ms, key=race.ms.__getitem__)])

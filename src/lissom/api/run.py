@@ -35,18 +35,14 @@ def run(
         raise OptionError("give at least one input, and a --top of at least 1")
     target = None if out is None else checked_target(out, (*TABLE_SUFFIXES, ".npy"))
     loaded = load(model, **options)
-    spec, names, raw = (
-        loaded.source.spec,
-        loaded.labels,
-        target is not None and target.suffix.lower() == ".npy",
-    )
-    if spec.head.task == "tokens" and not raw:
+    names, raw = loaded.labels, target is not None and target.suffix.lower() == ".npy"
+    if loaded.task == "tokens" and not raw:
         raise OptionError("patch features do not fit in a table; write them with -o FILE.npy")
     source = source_for(loaded.preprocessing, text_column, None, whole=True)
     examples = [
         example
         for data in inputs
-        for example in source.read([data] if spec.is_text and _is_text(data) else data)
+        for example in source.read([data] if loaded.is_text and _is_text(data) else data)
     ]
     outputs = np.full((len(examples) if raw else 0, *loaded.output_shape), np.nan, np.float32)
 
@@ -54,14 +50,14 @@ def run(
     for index, (example, answer) in enumerate(zip(examples, loaded.answer(examples), strict=True)):
         row: dict[str, object] = {"input": example.name}
         if isinstance(answer, Answer):
-            row |= _cells(spec.head.task, answer.output, names, top) | {"truncated": answer.truncated}
+            row |= _cells(loaded.task, answer.output, names, top) | {"truncated": answer.truncated}
             if raw:
                 outputs[index] = answer.output
         else:
             row["error"] = str(answer)
         rows.append(row)
-    answers = _cells(spec.head.task, np.zeros(loaded.output_shape, np.float32), names, top)
-    table = pd.DataFrame(rows, columns=["input", *answers, *["truncated"] * spec.is_text, "error"])
+    answers = _cells(loaded.task, np.zeros(loaded.output_shape, np.float32), names, top)
+    table = pd.DataFrame(rows, columns=["input", *answers, *["truncated"] * loaded.is_text, "error"])
 
     if target:
         with atomic.new_file(target) as file:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +27,7 @@ from lissom.slimming.goal import Goal, Request
 from lissom.slimming.job import Job, prepare
 from lissom.slimming.plan import read_plan
 from lissom.slimming.verdict import Verdict
+from lissom.training.crew import joined
 
 if TYPE_CHECKING:
     from lissom.families.language import LanguageModel
@@ -78,7 +79,8 @@ def slim(
     The budget is `max_drop` points of accuracy (1 by default) or, without labels, `min_agreement` percent
     of answers unchanged (95). `speedup` or `size` asks for the best quality that reaches that instead.
     For a causal language model `max_drop` is the rise in perplexity, in percent (10), and the result is a
-    `LanguageResult`; otherwise it is a `SlimResult`. `overrides` are as for `load`; docs/slimming.md describes every option.
+    `LanguageResult`; otherwise it is a `SlimResult`. `overrides` are as for `load`; docs/slimming.md
+    describes every option.
     """
     request = Request(
         max_drop,
@@ -112,7 +114,7 @@ def slim(
         rise = None if speedup or size else causal.DEFAULT_RISE if max_drop is None else max_drop
         dtype, aim = reading.dtype(language.dtype, workload.device), causal.Aim(rise, speedup, size)
         return slim_language.slim_language(
-            language, dtype, texts, aim, replayed or None, workload, clock, options
+            language, dtype, texts, aim, replayed or None, workload, clock, crew, options
         )
 
     def of_encoder() -> Result:
@@ -139,6 +141,7 @@ def slim(
             clock=clock,
             plan=replayed,
         )
+        job = replace(job, crew=crew)
         with new_files() as (files, place):
             summary, verdict = pipeline.slim(job, Goal.of(request, job), replayed, place, clock, options)
             folder.write_json(place / folder.SUMMARY, asdict(summary))
@@ -146,9 +149,15 @@ def slim(
         return SlimResult(verdict.model, summary, files)
 
     clock = Clock(60 * minutes - _START_UP_SECONDS)
-    with showing_progress(not quiet, lambda: clock.left) as clock.announce, torch_threads(workload.threads):
-        clock.announce("Loading the model")
-        result = of_language(found) if (found := find_language_model(model, stated)) else of_encoder()
+    with joined(workload.device) as crew, torch_threads(workload.threads):
+        if not crew.leads:
+            return crew.serve(crew.device(workload.device))
+        try:
+            with showing_progress(not quiet, lambda: clock.left) as clock.announce:
+                clock.announce("Loading the model")
+                result = of_language(found) if (found := find_language_model(model, stated)) else of_encoder()
+        finally:
+            crew.dismiss()
     if target:
         result.save(target)
     return result

@@ -13,6 +13,7 @@ from lissom.slimming.causal import pipeline
 from lissom.slimming.causal.corpus import Texts
 from lissom.slimming.causal.search import Aim, Plan
 from lissom.slimming.clock import Clock
+from lissom.training.crew import Crew
 
 if TYPE_CHECKING:
     import torch
@@ -41,11 +42,14 @@ def slim_language(
     plan: Plan | None,
     workload: Workload,
     clock: Clock,
+    crew: Crew,
     options: dict[str, Any],
 ) -> LanguageResult:
     place: Path
     with new_files() as (files, place):
-        summary, decoder = pipeline.slim(language, dtype, texts, aim, plan, workload, place, clock, options)
+        summary, decoder = pipeline.slim(
+            language, dtype, texts, aim, plan, workload, place, clock, crew, options
+        )
         headline = text.language_headline(summary)
         (place / folder.REPORT).write_text(
             pages.render("language.html", summary=summary, headline=headline), "utf-8"

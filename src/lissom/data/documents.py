@@ -1,12 +1,16 @@
 """From a text to the token ids that a causal language model takes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from torch import Tensor
 
 from lissom.data.batch import Batch
 from lissom.data.texts import TextPreprocessing
+
+# Of a batch, padding included; and of the logits that are made at once.
+BATCH_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -34,3 +38,12 @@ class DocumentPreprocessing(TextPreprocessing):
 
     def collate(self, prepared: Sequence[np.ndarray]) -> Batch:
         return super().collate([ids[: self.max_length] for ids in prepared])
+
+
+def real(batch: Batch, values: Tensor) -> Tensor:
+    """(B, L, ...) -> (T, ...), without the padding."""
+    return values[batch["attention_mask"] > 0]
+
+
+def token_count(batches: Iterable[Batch]) -> int:
+    return sum(int(batch["attention_mask"].sum()) for batch in batches)

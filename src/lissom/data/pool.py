@@ -14,10 +14,11 @@ import torch
 from lissom.data.batch import Batch
 from lissom.data.images import ImagePreprocessing
 from lissom.data.sources import Example
+from lissom.data.tensors import TensorPreprocessing
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import DataError, UnreadableError
 
-Preprocessing = ImagePreprocessing | TextPreprocessing
+Preprocessing = ImagePreprocessing | TextPreprocessing | TensorPreprocessing
 Decoded = np.ndarray | UnreadableError
 
 

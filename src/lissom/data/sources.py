@@ -42,16 +42,17 @@ class Source:
     columns: Columns | None = None
     whole: bool = False
     labels: bool = True
+    tensors: bool = False  # whether an input is a tensor of any shape
 
     def read(self, data: object) -> list[Example]:
         """The examples in a folder, file, sequence, `(inputs, labels)` pair, table, data set or loader."""
-        if isinstance(data, Image.Image) or _is_one_image(data):
+        if isinstance(data, Image.Image) or (not self.tensors and _is_one_image(data)):
             data = [data]
         if isinstance(data, str | os.PathLike):
             examples = self._from_path(Path(data).expanduser())
         elif isinstance(data, DataLoader):
             examples = self._from_stream(self._unbatched(data) if data.batch_sampler else data, data.dataset)
-        elif self._is_pair(data):
+        elif self.is_pair(data):
             examples = _from_pair(*data)  # type: ignore[misc]
         elif hasattr(data, "iloc"):
             rows: Any = data
@@ -88,7 +89,7 @@ class Source:
             if not self.columns:
                 return [_held(path, 0, None)]
             rows = text_files.read_rows(path, self.columns)
-            return [_held(_text(text), index, _label(label)) for index, (text, label) in enumerate(rows)]
+            return [_held(_text(text), index, label_of(label)) for index, (text, label) in enumerate(rows)]
         if not self.whole and (splits := folders.train_and_check(path)):
             raise DataError(
                 f"{path} holds splits, not classes; name one of them, such as {splits[1] or splits[0]}"
@@ -104,15 +105,15 @@ class Source:
         fetch = text_files.read_text if self.columns else Path
         return [Example(str(file), partial(fetch, file), label) for file, label in files]
 
-    def _is_pair(self, data: object) -> bool:
+    def is_pair(self, data: object) -> bool:
         """Whether this is `(inputs, labels)`, and not two inputs or two labelled rows."""
         if not isinstance(data, tuple | list) or len(data) != 2:
             return False
         inputs, labels = data
         if isinstance(inputs, torch.Tensor | np.ndarray):
-            is_many = inputs.ndim > (1 if self.columns else 2) or str(inputs.dtype).startswith(
-                ("<U", "object")
-            )
+            is_many = inputs.ndim > (1 if self.columns or self.tensors else 2) or str(
+                inputs.dtype
+            ).startswith(("<U", "object"))
             return is_many and np.ndim(labels) == 1
         if not (isinstance(inputs, list) or hasattr(inputs, "iloc")) or isinstance(labels, str):
             return False
@@ -122,23 +123,23 @@ class Source:
 
     def _from_rows(self, rows: Any) -> list[Example]:
         def fetch(index: int) -> object:
-            return self._parts(rows[index])[0]
+            return self.parts(rows[index])[0]
 
-        examples, names = [], self._class_names(rows)
+        examples, names = [], self.class_names(rows)
         for index in range(len(rows)):
-            item, label = self._parts(rows[index])
-            examples.append(Example(_name(item, index), partial(fetch, index), _label(label, names)))
+            item, label = self.parts(rows[index])
+            examples.append(Example(_name(item, index), partial(fetch, index), label_of(label, names)))
         return examples
 
     def _from_stream(self, rows: Any, dataset: object) -> list[Example]:
         """Past the limit, each class is thinned alike, except that small ones stay whole."""
         kept: dict[Label, list[tuple[int, Example]]] = defaultdict(list)
         seen: dict[Label, int] = defaultdict(int)
-        names, most = self._class_names(dataset), MAX_STREAMED * (50 if self.columns else 1)
+        names, most = self.class_names(dataset), MAX_STREAMED * (50 if self.columns else 1)
         stride, small, held = 1, 16, 0
         for index, row in enumerate(rows):
-            item, raw_label = self._parts(row)
-            label = _label(raw_label, names)
+            item, raw_label = self.parts(row)
+            label = label_of(raw_label, names)
             if seen[label] % stride == 0 or len(kept[label]) < small:
                 # A row of a batch would keep the whole batch alive.
                 item = item.clone() if isinstance(item, torch.Tensor) else item
@@ -155,7 +156,7 @@ class Source:
         for batch in loader:
             if isinstance(batch, list) and isinstance(batch[0], str):
                 batch = (batch,)
-            items, labels = self._parts(batch)
+            items, labels = self.parts(batch)
             yield from items if labels is None else zip(items, labels, strict=True)
 
     def _keys(self, row: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -169,7 +170,7 @@ class Source:
             raise DataError(f"rows have {some(row)} but none of {some(_IMAGE_KEYS)}; rename the input column")
         return key, ready
 
-    def _parts(self, row: Any) -> tuple[Any, Any]:
+    def parts(self, row: Any) -> tuple[Any, Any]:
         """The input and the label of a row, or of a batch of rows."""
         if isinstance(row, Mapping):
             key, label = self._keys(row)
@@ -179,7 +180,7 @@ class Source:
             return row[0], row[1] if len(row) > 1 else None
         return row, None
 
-    def _class_names(self, dataset: Any) -> list[str] | None:
+    def class_names(self, dataset: Any) -> list[str] | None:
         """What a data set's own class indices mean, since they need not be the model's."""
         while isinstance(dataset, Subset):
             dataset = dataset.dataset
@@ -212,12 +213,12 @@ def _from_pair(inputs: Any, labels: Any) -> list[Example]:
     if len(inputs) != len(labels):
         raise DataError(f"there are {len(inputs)} inputs and {len(labels)} labels; give one label an input")
     return [
-        _held(item, index, _label(label))
+        _held(item, index, label_of(label))
         for index, (item, label) in enumerate(zip(inputs, labels, strict=True))
     ]
 
 
-def _label(label: Any, names: list[str] | None = None) -> Label:
+def label_of(label: Any, names: list[str] | None = None) -> Label:
     if label is None or isinstance(label, str):
         return label
     if not np.ndim(label) and label != label:

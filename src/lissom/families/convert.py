@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lissom.errors import ModelError, some
+from lissom.errors import ModelError, UnsupportedError, some
 from lissom.families import bert, decoder, parts, swin, timm_vit, transformers_vit
 from lissom.families.anatomy import Anatomy, of_encoder
 from lissom.nn import Encoder
@@ -43,7 +43,7 @@ MAX_PARAMETERS = 500_000_000
 
 
 def unsupported(kind: str) -> ModelError:
-    return ModelError(
+    return UnsupportedError(
         f"{kind} is not supported; lissom takes classifiers and embedders of ViT, DeiT, DINOv2, Swin, BERT, "
         "DistilBERT, RoBERTa, XLM-RoBERTa and MPNet, the image towers of CLIP and SigLIP, and the "
         f"language models {', '.join(decoder.TITLES.values())}"

@@ -13,7 +13,6 @@ from torch import nn
 from lissom.data.images import Fit, ImagePreprocessing
 from lissom.data.labels import Classes
 from lissom.errors import ModelError, some
-from lissom.nn import PatchSpec
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _FITS: dict[str, Fit] = {"center": "crop", "squash": "squash", "border": "pad"}
@@ -75,16 +74,14 @@ def _filled(model: nn.Module, weights: Mapping[str, Any], path: Path) -> nn.Modu
     return model
 
 
-def preprocessing(model: Any, stem: PatchSpec) -> ImagePreprocessing:
+def preprocessing(model: Any, channels: int, size: tuple[int, int]) -> ImagePreprocessing:
     config = getattr(model, "pretrained_cfg", None) or {}
-    if len(config.get("mean", ())) != stem.channels:
-        return ImagePreprocessing(stem.channels, stem.image, stem.image)
-    high, wide = (math.floor(side / config["crop_pct"]) for side in stem.image)
+    if len(config.get("mean", ())) != channels:
+        return ImagePreprocessing(channels, size, size)
+    high, wide = (math.floor(side / config["crop_pct"]) for side in size)
     fit = _FITS[config.get("crop_mode", "center")]
     mean, std = tuple(config["mean"]), tuple(config["std"])
-    return ImagePreprocessing(
-        stem.channels, stem.image, (high, wide), fit, config["interpolation"], mean, std
-    )
+    return ImagePreprocessing(channels, size, (high, wide), fit, config["interpolation"], mean, std)
 
 
 @cache

@@ -1,5 +1,6 @@
 """Loading transformers models, and reading what they state about themselves."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +19,7 @@ from lissom.errors import ModelError, some
 from lissom.families import from_timm, sentence
 from lissom.families.convert import FAMILIES, TEXT_BODIES, unsupported
 from lissom.families.decoder import is_decoder
-from lissom.nn import PatchSpec, WordSpec
+from lissom.families.hub import Place
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model", "tokenizer.model")
@@ -28,8 +29,9 @@ TOKENIZER_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
+    "chat_template.jinja",
 )
-_PROCESSORS = ("ViT", "DeiT", "Bit", "CLIP", "Siglip")
+_PROCESSORS = ("ViT", "DeiT", "Bit", "CLIP", "Siglip", "ConvNext", "MobileNet")
 
 
 @contextmanager
@@ -66,7 +68,7 @@ def class_name(config: dict[str, Any], embeds: bool = False, any_head: bool = Fa
 
 
 def _needed(keys: Iterable[str], kind: str) -> list[str]:
-    spare: tuple[str, ...] = ("position_ids", "mask_token", "relative_position_index")
+    spare: tuple[str, ...] = ("position_ids", "mask_token", "num_batches_tracked", "relative_position_index")
     spare += () if kind == "BertForSequenceClassification" else ("pooler.",)
     spare += ("cls.", "lm_head.", "vocab_", "classifier.", "qa_outputs.") if kind in TEXT_BODIES else ()
     return sorted(key for key in keys if not any(part in key for part in spare))
@@ -80,6 +82,19 @@ def from_folder(folder: Path, kind: str) -> nn.Module:
         raise ModelError(f"the checkpoint lacks {some(missing)}; give the whole fine-tuned model")
     if unknown := _needed(report["unexpected_keys"], kind):
         raise ModelError(f"the checkpoint has tensors that lissom does not understand, {some(unknown)}")
+    return model
+
+
+def any_from_folder(folder: Path, kind: str) -> nn.Module:
+    """A classifier whole, and of anything else the bare model."""
+    task = kind.rpartition("For")[2]
+    auto = f"AutoModelFor{task}" if task in ("ImageClassification", "SequenceClassification") else "AutoModel"
+    with quiet():
+        model, report = getattr(transformers, auto).from_pretrained(
+            folder, output_loading_info=True, trust_remote_code=False
+        )
+    if missing := _needed(report["missing_keys"], kind):
+        raise ModelError(f"the checkpoint lacks {some(missing)}; give the whole model")
     return model
 
 
@@ -108,33 +123,41 @@ def _size(size: Any) -> tuple[int, int]:
     raise ModelError(f"the image processor's size {size} is not supported; give a height and a width")
 
 
-def image_preprocessing(folder: Path | None, stem: PatchSpec) -> ImagePreprocessing:
-    if folder is None or not any((folder / name).exists() for name in PROCESSOR_FILES):
-        return ImagePreprocessing(stem.channels, stem.image, stem.image)
+def image_preprocessing(place: Place | None, channels: int, image: tuple[int, int]) -> ImagePreprocessing:
+    if place is None or not any(map(place.fetch, PROCESSOR_FILES)):
+        return ImagePreprocessing(channels, image, image)
     with quiet():
-        processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+        processor = transformers.AutoImageProcessor.from_pretrained(place.folder, trust_remote_code=False)
     if not type(processor).__name__.startswith(_PROCESSORS):
         raise ModelError(
             f"the image processor {type(processor).__name__} is not supported; use the base model's"
         )
-    resize = _size(processor.size) if processor.do_resize else stem.image
+    resize = _size(processor.size) if processor.do_resize else image
     size = _size(processor.crop_size) if getattr(processor, "do_center_crop", False) else resize
+    if type(processor).__name__.startswith("ConvNext") and processor.do_resize:
+        # Below 384 pixels it crops, though it states no crop.
+        resize = (int(size[0] / processor.crop_pct),) * 2 if size[0] < 384 else size
     # Any rescaling is stated on lissom's scale, where pixels run from 0 to 1.
     scale = 255 * processor.rescale_factor if processor.do_rescale else 255
     statistics = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
-    mean, std = (tuple((np.resize(numbers, stem.channels) / scale).tolist()) for numbers in statistics)
+    mean, std = (tuple((np.resize(numbers, channels) / scale).tolist()) for numbers in statistics)
     interpolation = cast(Interpolation, Image.Resampling(processor.resample).name.lower())
     crop = processor.do_resize and processor.size.get("shortest_edge")
+    crop = crop and not (type(processor).__name__.startswith("ConvNext") and resize == size)
     return ImagePreprocessing(
-        stem.channels, size, resize, "crop" if crop else "squash", interpolation, mean, std, round_down=True
+        channels, size, resize, "crop" if crop else "squash", interpolation, mean, std, round_down=True
     )
 
 
-def tokenizer_of(folder: Path | None, tokenizer: Any) -> Any:
-    """`tokenizer` is a loaded one, its folder, or None for any in the model's `folder`."""
-    source = folder if tokenizer is None else tokenizer
-    if not isinstance(source, Path):
-        return source
+def tokenizer_of(place: Place | None, tokenizer: Any) -> Any:
+    """`tokenizer` is a loaded one, its name or folder, or None for any in the model's `place`."""
+    if isinstance(tokenizer, str | os.PathLike):
+        place = Place.of(os.fspath(tokenizer))
+    elif tokenizer is not None or place is None:
+        return tokenizer
+    for file in TOKENIZER_FILES:
+        place.fetch(file)
+    source = place.folder
     # Given a folder with none, transformers makes up a tokenizer that knows no words.
     if any((source / name).exists() for name in VOCABULARY_FILES):
         with quiet():
@@ -144,24 +167,26 @@ def tokenizer_of(folder: Path | None, tokenizer: Any) -> Any:
     return None
 
 
-def text_preprocessing(folder: Path | None, tokenizer: Any, config: Any, stem: WordSpec) -> TextPreprocessing:
-    tokenizer = tokenizer_of(folder, tokenizer)
-    settings = sentence.Settings.of(folder) if folder else sentence.Settings(None, False, {}, "")
-    length, pad_id, content = settings.max_length or stem.positions, config.pad_token_id or 0, ""
+def text_preprocessing(
+    place: Place | None, tokenizer: Any, config: Any, vocabulary: int, positions: int
+) -> TextPreprocessing:
+    tokenizer = tokenizer_of(place, tokenizer)
+    settings = sentence.Settings.of(place.folder) if place else sentence.Settings(None, False, {}, "")
+    length, pad_id, content = settings.max_length or positions, config.pad_token_id or 0, ""
     if tokenizer is not None:
         backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-        if backend.get_vocab_size() > stem.vocabulary:
+        if backend.get_vocab_size() > vocabulary:
             raise ModelError(
-                f"the tokenizer has more tokens than the model's {stem.vocabulary}; give the model's own"
+                f"the tokenizer has more tokens than the model's {vocabulary}; give the model's own"
             )
         if settings.lower_case:
             backend.normalizer = normalizers.Sequence(
                 [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
             )
         length, content = settings.max_length or tokenizer.model_max_length, backend.to_str()
-    length = min(length, stem.positions)
+    length = min(length, positions)
     return TextPreprocessing(
-        length, stem.positions, stem.vocabulary, pad_id, settings.prompt, settings.prompts, content
+        length, positions, vocabulary, pad_id, settings.prompt, settings.prompts, content
     )
 
 

@@ -1,6 +1,5 @@
 """Loading a causal language model, with its tokenizer."""
 
-import copy
 import os
 import tempfile
 from dataclasses import dataclass, field
@@ -15,9 +14,9 @@ from lissom.data.documents import DocumentPreprocessing
 from lissom.errors import ModelError, OptionError, some
 from lissom.families.decoder import Decoder, is_decoder
 from lissom.families.hub import Place, reading
+from lissom.families.sharing import sharing_tensors
 
 DEFAULT_MAX_LENGTH = 1024
-_SIDE_FILES = ("chat_template.jinja", "generation_config.json")
 
 
 @dataclass(frozen=True)
@@ -150,15 +149,6 @@ def continued(decoder: Decoder, ids: torch.Tensor, count: int, exactly: bool = F
         ].cpu()
 
 
-def sharing_tensors(model: nn.Module) -> Any:
-    """A copy that takes no more memory."""
-    shared = {id(tensor): tensor.detach() for tensor in model.buffers()}
-    shared |= {
-        id(tensor): nn.Parameter(tensor.detach(), tensor.is_floating_point()) for tensor in model.parameters()
-    }
-    return copy.deepcopy(model, shared)  # type: ignore[arg-type]
-
-
 def is_offloaded(model: nn.Module) -> bool:
     return any(tensor.is_meta for tensor in chain(model.parameters(), model.buffers()))
 
@@ -178,8 +168,6 @@ def _room(device: str, most: str | None) -> dict[int | str, int | str]:
 def _tokenizer(given: Any, place: Place | None) -> Any:
     from lissom.families import from_transformers
 
-    named = Place.of(os.fspath(given)) if isinstance(given, str | os.PathLike) else None
-    for source in filter(None, (named, place)):
-        for file in (*from_transformers.TOKENIZER_FILES, *_SIDE_FILES):
-            source.fetch(file)
-    return from_transformers.tokenizer_of(place.folder if place else None, named.folder if named else given)
+    if place:
+        place.fetch("generation_config.json")
+    return from_transformers.tokenizer_of(place, given)

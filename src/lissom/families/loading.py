@@ -92,7 +92,9 @@ class Loader:
         else:
             anatomy = anatomy_of(model)
             assert isinstance(anatomy.spec.stem, PatchSpec)
-            preprocessing = from_timm.preprocessing(model, anatomy.spec.stem)
+            preprocessing = from_timm.preprocessing(
+                model, anatomy.spec.stem.channels, anatomy.spec.stem.image
+            )
             classes = from_timm.classes(model, anatomy.spec.named_outputs)
         return Original(anatomy, name, place.commit if place else None, preprocessing, classes)
 
@@ -104,15 +106,10 @@ class Loader:
         stem, count = anatomy.spec.stem, anatomy.spec.named_outputs
         classes = from_transformers.classes(model.config, count)
         if isinstance(stem, WordSpec):
-            tokenizer = self.tokenizer
-            named = Place.of(os.fspath(tokenizer)) if isinstance(tokenizer, str | os.PathLike) else None
-            if source := named or place:
-                for file in from_transformers.TOKENIZER_FILES:
-                    source.fetch(file)
             if embeds and place:
                 place.fetch_sentence_modules()
             text = from_transformers.text_preprocessing(
-                folder, named.folder if named else tokenizer, model.config, stem
+                place, self.tokenizer, model.config, stem.vocabulary, stem.positions
             )
             text = text.overridden(self.prompt)
             if embeds:
@@ -120,9 +117,7 @@ class Loader:
                 prompt_tokens = len(text.prepare("")) - 1 if text.prompt else 0
                 anatomy = anatomy_of(sentence.assemble(model, folder, prompt_tokens).eval())
             return anatomy, text, classes
-        if place:
-            any(map(place.fetch, from_transformers.PROCESSOR_FILES))
-        images = from_transformers.image_preprocessing(folder, stem)
+        images = from_transformers.image_preprocessing(place, stem.channels, stem.image)
         anatomy = anatomy_of(model, images.size)
         if getattr(anatomy.spec.stem, "image", None) != images.size:
             raise ModelError(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
@@ -18,6 +18,7 @@ from lissom.data import splits
 from lissom.data.pool import windows
 from lissom.data.sources import Example
 from lissom.runtime.workload import Workload
+from lissom.training.crew import SOLO, Crew
 
 # The test between data sets holds counts for each document, so it takes no more than these of each.
 MAX_TESTED = 2000
@@ -38,17 +39,24 @@ class Dataset:
 @dataclass
 class Observation:
     dataset: Dataset = field(repr=False)
+    routes: Routes
     heads: Tally = field(default_factory=Tally)
-    routes: Routes = field(init=False)
     unreadable: dict[int, str] = field(default_factory=dict)
     inputs: int = 0
     tokens: int = 0
     truncated: int = 0
 
-    def __post_init__(self) -> None:
-        # Not the first of `order`, which has more than their share of the rare classes.
-        rows = np.random.default_rng(0).permutation(self.dataset.order)
-        self.routes = Routes(frozenset(rows[:MAX_TESTED].tolist()))
+    def merged(self, crew: Crew) -> "Observation":
+        """With what the other processes saw. The data set stays behind, since it may not pickle."""
+        whole = Observation(self.dataset, Routes(self.routes.tested))
+        for part in crew.gather(replace(self, dataset=Dataset("", [], np.arange(0)))):
+            whole.heads.merge(part.heads)
+            whole.routes.merge(part.routes)
+            whole.unreadable |= part.unreadable
+            whole.inputs += part.inputs
+            whole.tokens += part.tokens
+            whole.truncated += part.truncated
+        return whole
 
     def sample(self, count: int) -> Iterator[Example]:
         """Of the readable inputs."""
@@ -58,9 +66,16 @@ class Observation:
 
 @torch.no_grad()
 def observe(
-    subject: Subject, dataset: Dataset, workload: Workload, attention: bool, announce: Callable[[str], None]
+    subject: Subject,
+    dataset: Dataset,
+    workload: Workload,
+    attention: bool,
+    announce: Callable[[str], None],
+    crew: Crew = SOLO,
 ) -> Observation:
-    seen, rows = Observation(dataset), np.sort(dataset.order)
+    # Not the first of `order`, which has more than their share of the rare classes.
+    tested = np.random.default_rng(0).permutation(dataset.order)[:MAX_TESTED]
+    seen, rows = Observation(dataset, Routes(frozenset(tested.tolist()))), crew.share(np.sort(dataset.order))
     heads = (TextHeads if subject.is_text else ImageHeads)(subject, seen.heads)
     examples = (dataset.examples[row] for row in rows)
     for window, batches in windows(examples, subject.preprocessing, workload.batch_size, workload.threads):
@@ -88,4 +103,4 @@ def observe(
             seen.inputs += len(places)
             seen.tokens += int(batch["attention_mask"].sum()) if subject.is_text else 0
             seen.truncated += sum(map(subject.preprocessing.truncates, prepared))
-    return seen
+    return seen.merged(crew)

@@ -74,7 +74,8 @@ def _importance(heads: pd.DataFrame) -> Iterator[Finding]:
     )
     if "ablation" in ranks:
         yield Finding(
-            f"Estimated importance has a rank correlation of {ranks['ablation']:.2f} with really removing each head.",
+            f"Estimated importance has a rank correlation of {ranks['ablation']:.2f} with really "
+            "removing each head.",
             "importance",
         )
 
@@ -98,7 +99,8 @@ def _images(heads: pd.DataFrame, layers: pd.DataFrame) -> Iterator[Finding]:
     drawn = _best(heads, "artefact_mass")
     yield _about_head(
         drawn,
-        f"gives {drawn['artefact_mass']:.0%} of its weight to artefacts: patch tokens of unusually high norm, "
+        f"gives {drawn['artefact_mass']:.0%} of its weight to artefacts: "
+        "patch tokens of unusually high norm, "
         f"of which an image has {worst['artefacts']:.1f} in layer {worst['layer']}",
         "artefact_mass",
     )
@@ -130,14 +132,16 @@ def _experts(tables: Tables) -> Iterator[Finding]:
     experts, routing = tables["experts"], tables["routing"]
     busiest, unused = _best(experts, "share"), int(routing["unused"].sum())
     yield Finding(
-        f"Layer {busiest['layer']}, expert {busiest['expert']} is the busiest, with {routing['busiest'].max():.1f} "
+        f"Layer {busiest['layer']}, expert {busiest['expert']} is the busiest, "
+        f"with {routing['busiest'].max():.1f} "
         f"times an even share; {unused or 'none'} of the {len(experts)} experts got no token.",
         "load",
         layer=int(busiest["layer"]),
     )
     if routing["overlap"].notna().all():
         yield Finding(
-            f"A token keeps {routing['overlap'].mean():.0%} of the experts of the one before it, where chance "
+            f"A token keeps {routing['overlap'].mean():.0%} of the experts of the one before it, "
+            "where chance "
             f"would give {routing['overlap_by_chance'].mean():.0%}.",
             "load",
         )
@@ -167,7 +171,8 @@ def _differences(tables: Tables, sizes: dict[str, int]) -> Iterator[Finding]:
         )
         yield Finding(
             f"{a} and {b} are routed differently in {len(differing)} of {len(layers)} layers, most in layer "
-            f"{most['layer']} ({most['divergence']:.2g} bits, p = {most['p']:.2g}), where expert {carrier['expert']} "
+            f"{most['layer']} ({most['divergence']:.2g} bits, "
+            f"p = {most['p']:.2g}), where expert {carrier['expert']} "
             f"is used more by {a if carrier['difference'] > 0 else b}.",
             "differences",
             layer=int(most["layer"]),

@@ -16,6 +16,7 @@ from lissom.families.language import is_offloaded
 from lissom.inspection import experts, heads
 from lissom.inspection.dataset import Dataset, Observation, observe
 from lissom.runtime.workload import Workload
+from lissom.training.crew import Crew
 
 # Of each text in the sample, for the experts' contributions and characteristic tokens.
 _TRACED_TOKENS = 256
@@ -31,11 +32,13 @@ class Study:
     seed: int
     announce: Callable[[str], None]
 
-    def run(self, datasets: Sequence[Dataset]) -> tuple[list[Observation], Tables]:
-        subject, parts = self.subject, defaultdict(list)
-        observations = [
-            observe(subject, one, self.workload, self.attention, self.announce) for one in datasets
+    def observe(self, datasets: Sequence[Dataset], crew: Crew) -> list[Observation]:
+        return [
+            observe(self.subject, one, self.workload, self.attention, self.announce, crew) for one in datasets
         ]
+
+    def tables(self, observations: Sequence[Observation]) -> Tables:
+        subject, parts = self.subject, defaultdict(list)
         for seen in observations:
             if not seen.inputs:
                 raise nothing_readable(
@@ -53,7 +56,7 @@ class Study:
         if subject.mixtures:
             self.announce("Testing whether the data sets differ")
             tables |= experts.difference_tables([*subject.mixtures], observations, self.seed)
-        return observations, tables
+        return tables
 
     def _importance(self, seen: Observation) -> Iterator[heads.Scores]:
         if not self.sample:

@@ -30,7 +30,8 @@ def chosen(option: str, wanted: Numbers, existing: Iterable[int]) -> set[int]:
     numbers = {n for span in spans if span for n in range(int(span[1]), int(span[2] or span[1]) + 1)}
     if not all(spans) or not numbers & existing or max(numbers) > max(existing):
         raise OptionError(
-            f"--{option} takes numbers from 0 to {max(existing)} that the model has, such as 0,2-3; not {text!r}"
+            f"--{option} takes numbers from 0 to {max(existing)} that the model has, "
+            f"such as 0,2-3; not {text!r}"
         )
     return numbers & existing
 
@@ -38,7 +39,7 @@ def chosen(option: str, wanted: Numbers, existing: Iterable[int]) -> set[int]:
 def shown_inputs(
     subject: Subject, observations: Sequence[Observation], every: bool
 ) -> list[tuple[str, Example]]:
-    """With their data sets' names: one of each, two photos if there is one data set, or else `every` input."""
+    """With their data sets' names: the first of each (two, for one set of photos), or `every` input."""
     each = MAX_SHOWN if every else 2 if len(observations) == 1 and not subject.is_text else 1
 
     def firsts(seen: Observation) -> Iterator[tuple[str, Example]]:

@@ -3,7 +3,7 @@
 import base64
 import io
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from PIL import Image
 
 from lissom.nn import PatchSpec
-from lissom.results import Summary
+from lissom.results import Epoch, Summary
 
 # From Okabe and Ito's palette, which readers with colour blindness can tell apart.
 _STYLES = {
@@ -86,4 +86,20 @@ def quality_against_time(summary: Summary) -> str:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
     axes.legend()
+    return chart(figure)
+
+
+def learning_curves(epochs: Sequence[Epoch]) -> str:
+    figure, numbers = Figure(figsize=(9, 3.2)), [epoch.number for epoch in epochs]
+    losses, scores = figure.subplots(
+        1, 2, gridspec_kw={"left": 0.08, "right": 0.99, "bottom": 0.15, "top": 0.97, "wspace": 0.25}
+    )
+    losses.plot(numbers, [epoch.loss for epoch in epochs], "o-", color="#0072B2", label="training")
+    losses.plot(numbers, [epoch.held_out_loss for epoch in epochs], "s--", color="#D55E00", label="held out")
+    losses.legend()
+    scores.plot(numbers, [epoch.score for epoch in epochs], "s--", color="#D55E00")
+    for axes, title in ((losses, "Mean loss"), (scores, f"Held-out {epochs[0].measure}")):
+        axes.set(xlabel="Epoch", ylabel=title)
+        axes.locator_params("x", integer=True)
+        axes.spines[["top", "right"]].set_visible(False)
     return chart(figure)

@@ -10,7 +10,7 @@ import jinja2
 import pandas as pd
 
 from lissom.report import figures, text
-from lissom.results import Summary
+from lissom.results import DistilSummary, Summary
 
 MAX_CHANGES_SHOWN = 60
 MAX_CLASSES_SHOWN = 200
@@ -50,6 +50,11 @@ def slim_page(summary: Summary, views: Sequence[Sequence[tuple[str, str]]], chan
         classes=classes[:MAX_CLASSES_SHOWN],
         changes=list(zip_longest(summary.changes[:MAX_CHANGES_SHOWN], changed)),
     )
+
+
+def distil_page(summary: DistilSummary) -> str:
+    chart = figures.learning_curves(summary.epochs) if summary.epochs else None
+    return render("distil.html", summary=summary, headline=text.distil_headline(summary), chart=chart)
 
 
 def compare_page(table: pd.DataFrame, classes: pd.DataFrame, notes: Sequence[str]) -> str:

@@ -1,5 +1,6 @@
 """What a long run is doing, and how long it has left, on standard error."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,9 +13,14 @@ from lissom.report.text import printable
 _LOG_EVERY_SECONDS = 20
 
 
+def log(line: str) -> None:
+    """A line that stays, above any live one."""
+    print(printable(line), file=sys.stderr, flush=True)
+
+
 @contextmanager
 def showing_progress(
-    enabled: bool, seconds_left: Callable[[], float] | None = None
+    enabled: bool, seconds_left: Callable[[], float] | None = None, chatty: bool = True
 ) -> Iterator[Callable[[str], None]]:
     """Gives a function that announces an activity: on one live line, or in a log if no one is watching."""
     console = Console(stderr=True, quiet=not enabled)
@@ -30,13 +36,13 @@ def showing_progress(
             yield lambda activity: status.update(line(activity))
         return
 
-    last_topic, last_time = "", 0.0
+    last_topic, last_time = "", time.monotonic()
 
-    def log(activity: str) -> None:
+    def record(activity: str) -> None:
         nonlocal last_topic, last_time
         topic = activity.partition(" (")[0]
-        if topic != last_topic or time.monotonic() - last_time > _LOG_EVERY_SECONDS:
+        if (chatty and topic != last_topic) or time.monotonic() - last_time > _LOG_EVERY_SECONDS:
             last_topic, last_time = topic, time.monotonic()
             console.print(line(activity), soft_wrap=True)
 
-    yield log
+    yield record

@@ -7,7 +7,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from lissom.results import DataUse, Estimate, LanguageSummary, Measure, Summary
+from lissom.results import (
+    Contender,
+    DataUse,
+    DistilSummary,
+    Epoch,
+    Estimate,
+    Fluency,
+    LanguageSummary,
+    Measure,
+    Quality,
+    Summary,
+)
 
 _MEANINGS: dict[Measure, tuple[str, str]] = {
     "agreement": ("Agreement", "% of answers unchanged"),
@@ -48,17 +59,49 @@ def _measured(measure: Measure, estimate: Estimate) -> tuple[str, str]:
     return title, f"{estimate.value:.1f}{meaning} ({interval(estimate)})"
 
 
-def headline(summary: Summary) -> list[tuple[str, str]]:
-    """The facts that both the terminal and the report lead with."""
-    quality, speed, data = summary.quality, summary.speed, summary.data
-    rows = [("Model", f"{summary.model}: {summary.description}"), ("Goal", summary.goal)]
+def _quality(quality: Quality | Fluency) -> list[tuple[str, str]]:
+    if isinstance(quality, Fluency):
+        change = f"{quality.loss.value:+.1f}% ({interval(quality.loss)})"
+        return [
+            ("Perplexity", f"{quality.original:.4g} -> {quality.score:.4g}, {change}"),
+            ("Divergence", f"{quality.divergence:.3f} nats a token from the original"),
+        ]
+    rows = []
     if quality.by_labels:
         by = " by 10 neighbours" if quality.measure != "accuracy" else ""
         change = f"{quality.loss.value:.1f} points lost ({interval(quality.loss)})"
         rows.append(("Accuracy", f"{quality.original:.1f}% -> {quality.score:.1f}%{by}, {change}"))
     rows.append(_measured(quality.agreement_measure, quality.agreement))
-    if quality.recall:
-        rows.append(_measured("recall", quality.recall))
+    return [*rows, _measured("recall", quality.recall)] if quality.recall else rows
+
+
+def epoch_line(epoch: Epoch, seconds_left: float) -> str:
+    minutes, seconds = divmod(round(seconds_left), 60)
+    held_out = f"held-out {epoch.measure} {epoch.score:.2f}"
+    return f"Epoch {epoch.number}: mean loss {epoch.loss:.4g}, {held_out}, about {minutes}:{seconds:02} left"
+
+
+def distil_headline(summary: DistilSummary) -> list[tuple[str, str]]:
+    return [*_quality(summary.quality), _inputs(summary.data), ("Preprocessing", summary.preprocessing)]
+
+
+def distil_text(summary: DistilSummary) -> str:
+    def about(one: Contender) -> str:
+        speed = f"{one.latency_ms:.3g} ms for one input, {one.inputs_a_second:,.0f} a second in batches"
+        return f"{one.name}: {one.parameters / 1e6:.3g}M parameters; on {one.runtime}, {speed}"
+
+    models = ("Teacher", about(summary.teacher)), ("Student", about(summary.student))
+    return aligned([*models, *distil_headline(summary), *(("Note", note) for note in summary.notes)])
+
+
+def headline(summary: Summary) -> list[tuple[str, str]]:
+    """The facts that both the terminal and the report lead with."""
+    speed, data = summary.speed, summary.data
+    rows = [
+        ("Model", f"{summary.model}: {summary.description}"),
+        ("Goal", summary.goal),
+        *_quality(summary.quality),
+    ]
     same = speed.original_on_runtime
     workload = f"batch {speed.batch_size}, {speed.threads} threads"
     return [
@@ -82,7 +125,7 @@ def _parameters(now: int, before: int) -> tuple[str, str]:
 
 
 def language_headline(summary: LanguageSummary) -> list[tuple[str, str]]:
-    quality, speed = summary.quality, summary.speed
+    speed = summary.speed
     before, now = speed.original, speed.slimmed
 
     def rates(old: float, new: float) -> str:
@@ -91,11 +134,7 @@ def language_headline(summary: LanguageSummary) -> list[tuple[str, str]]:
     return [
         ("Model", f"{summary.model}: {summary.description}"),
         ("Goal", summary.goal),
-        (
-            "Perplexity",
-            f"{quality.original:.4g} -> {quality.score:.4g}, {quality.loss.value:+.1f}% ({interval(quality.loss)})",
-        ),
-        ("Divergence", f"{quality.divergence:.3f} nats a token from the original"),
+        *_quality(summary.quality),
         _parameters(*summary.parameters),
         ("Memory", f"{before.weight_bytes / 1e6:,.0f} MB -> {now.weight_bytes / 1e6:,.0f} MB of weights"),
         ("Prompts", rates(before.prompt_tokens_a_second, now.prompt_tokens_a_second)),

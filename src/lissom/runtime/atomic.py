@@ -44,7 +44,8 @@ def check_replaceable(target: Path, own_files: OwnFiles) -> None:
         raise OutputError(f"{target} is the working folder or a mount point; give a new folder inside it")
     if foreign := sorted({path.name for path in target.iterdir()} - _LITTER - set(own_files(target))):
         raise OutputError(
-            f"{target} holds {some(foreign, 3)}, which lissom did not write for such a result; give another folder"
+            f"{target} holds {some(foreign, 3)}, which lissom did not write for such a result; "
+            "give another folder"
         )
 
 

@@ -74,15 +74,16 @@ def available(workload: Workload, compiling: bool = False) -> list[Runtime]:
 
 
 class Program:
-    """A module and its ONNX graph, which is exported when first needed."""
+    """A module and its ONNX graph, which is exported when first needed; or a graph alone."""
 
-    def __init__(self, module: nn.Module, example: Batch, onnx: bytes | None = None) -> None:
+    def __init__(self, module: nn.Module | None, example: Batch, onnx: bytes | None = None) -> None:
         self.module, self.example = module, example
         if onnx is not None:
             self.onnx = onnx
 
     @cached_property
     def onnx(self) -> bytes:
+        assert self.module is not None
         return to_onnx(
             _placed(self.module, "cpu", torch.float32),
             {name: x[:2].cpu() for name, x in self.example.items()},
@@ -97,6 +98,7 @@ class Program:
             return lambda batch: torch.from_numpy(session(_arrays(batch)))
         if runtime.backend == "onnxruntime":
             return _onnx_runtime(self.onnx, workload)
+        assert self.module is not None
         # PyTorch has no int8 kernels worth using here, so it runs the same weights in float.
         module = self.module.dequantised() if isinstance(self.module, Encoder) else self.module
         if runtime.launch == "eager":
@@ -106,8 +108,8 @@ class Program:
 
 
 def _placed(module: nn.Module, device: str, dtype: torch.dtype) -> nn.Module:
-    weight = next(module.parameters())
-    if (weight.device, weight.dtype) == (torch.empty(0, device=device).device, dtype):
+    weight = next(module.parameters(), None)
+    if weight is None or (weight.device, weight.dtype) == (torch.empty(0, device=device).device, dtype):
         return module
     return copy.deepcopy(module).to(device, dtype)
 

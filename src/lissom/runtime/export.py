@@ -9,6 +9,17 @@ from torch import nn
 from lissom.data.batch import Batch
 
 
+class _InOrder(nn.Module):
+    """The exporter passes tensors by position."""
+
+    def __init__(self, module: nn.Module, names: list[str]) -> None:
+        super().__init__()
+        self.module, self.names = module, names
+
+    def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
+        return self.module(**dict(zip(self.names, tensors, strict=True)))
+
+
 def to_onnx(module: nn.Module, example: Batch) -> bytes:
     axes = {0: "batch", 1: "length"} if "input_ids" in example else {0: "batch"}
     buffer = io.BytesIO()
@@ -16,7 +27,7 @@ def to_onnx(module: nn.Module, example: Batch) -> bytes:
         warnings.simplefilter("ignore")
         # Tracing is several times quicker than torch.export, and a search exports many models.
         torch.onnx.export(
-            module.eval(),
+            _InOrder(module, list(example)).eval(),
             tuple(example.values()),
             buffer,  # type: ignore[arg-type]
             input_names=list(example),

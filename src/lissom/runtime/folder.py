@@ -11,23 +11,28 @@ from typing import Any, TypeVar
 import safetensors.torch
 import torch
 from pydantic import TypeAdapter, ValidationError
+from torch import nn
 
 from lissom.data.batch import Batch
+from lissom.data.images import ImagePreprocessing
 from lissom.data.labels import Classes
 from lissom.data.pool import Preprocessing
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import ModelError, first_line
-from lissom.nn import Encoder, EncoderSpec, PatchSpec, WordSpec
+from lissom.families.original import Signature
+from lissom.nn import Encoder, EncoderSpec
 from lissom.runtime import atomic
 from lissom.runtime.backends import Program, Runtime
-from lissom.runtime.selection import Probe
+from lissom.runtime.selection import EXACT_TOLERANCE, HALF_TOLERANCE, Probe
 from lissom.runtime.workload import Workload
 
-FORMAT = 1
+# Format 2 adds a stage that is only a graph. A folder states the oldest format that can hold it.
+FORMAT = 2
 MANIFEST, WEIGHTS, GRAPH = "lissom.json", "model.safetensors", "model.onnx"
 TUNING, SUMMARY, REPORT = "runtime.json", "summary.json", "report.html"
 TOKENIZER, TOKENIZER_SETTINGS = "tokenizer.json", "tokenizer_config.json"
-_OURS = frozenset({MANIFEST, WEIGHTS, GRAPH, TOKENIZER, TOKENIZER_SETTINGS, TUNING, SUMMARY, REPORT})
+PROBE = "probe.safetensors"
+_OURS = frozenset({MANIFEST, WEIGHTS, GRAPH, PROBE, TOKENIZER, TOKENIZER_SETTINGS, TUNING, SUMMARY, REPORT})
 
 Record = TypeVar("Record")
 
@@ -38,11 +43,21 @@ class Stage:
     kept: dict[str, list[int]]
     probe_tolerance: float
 
+    @property
+    def signature(self) -> Signature:
+        return Signature.of(self.spec)
+
+
+@dataclass(frozen=True)
+class GraphStage:
+    signature: Signature
+    probe_tolerance: float
+
 
 @dataclass(frozen=True)
 class Manifest:
     format: int
-    stages: list[Stage]
+    stages: list[Stage | GraphStage]
     preprocessing: Preprocessing
     labels: Classes
     plan: dict[str, Any]
@@ -62,30 +77,38 @@ class Tuning:
 @dataclass(frozen=True)
 class Saved:
     manifest: Manifest
-    encoder: Encoder
+    encoder: Encoder | None
     program: Program
     probe: Probe
 
 
-def _probe_seeds(stem: PatchSpec | WordSpec) -> torch.Tensor:
+def _probe_seeds(takes: Preprocessing) -> torch.Tensor:
     """Noise, so that no user's input is stored."""
     generator = torch.Generator().manual_seed(0)
-    if isinstance(stem, WordSpec):
-        return torch.randint(stem.vocabulary, (8, min(32, stem.positions)), generator=generator)
-    return torch.randint(256, (4, 8, stem.channels, 32, 32), generator=generator, dtype=torch.uint8)
+    if isinstance(takes, TextPreprocessing):
+        return torch.randint(takes.vocabulary, (8, min(32, takes.positions)), generator=generator)
+    if isinstance(takes, ImagePreprocessing):
+        return torch.randint(256, (4, 8, takes.channels, 32, 32), generator=generator, dtype=torch.uint8)
+    return (2 * torch.rand(8, *takes.shape, generator=generator)).to(getattr(torch, takes.dtype))
 
 
-def _probe_inputs(seeds: torch.Tensor, stem: PatchSpec | WordSpec) -> Batch:
+def _probe_inputs(seeds: torch.Tensor, takes: Preprocessing) -> Batch:
     """Texts of several lengths, or blotches at several scales."""
-    if isinstance(stem, WordSpec):
+    if isinstance(takes, TextPreprocessing):
         lengths = torch.linspace(seeds.shape[1], 3, len(seeds))
         return {
             "input_ids": seeds,
             "attention_mask": (torch.arange(seeds.shape[1]) < lengths[:, None]).long(),
         }
+    if not isinstance(takes, ImagePreprocessing):
+        return {"pixel_values": seeds}
     scales = (noise[..., : 4 << level, : 4 << level].float() / 64 - 2 for level, noise in enumerate(seeds))
-    layers = [torch.nn.functional.interpolate(noise, stem.image, mode="bilinear") for noise in scales]
+    layers = [torch.nn.functional.interpolate(noise, takes.size, mode="bilinear") for noise in scales]
     return {"pixel_values": torch.stack(layers).sum(0) / 2}
+
+
+def probe_inputs(takes: Preprocessing) -> Batch:
+    return _probe_inputs(_probe_seeds(takes), takes)
 
 
 def write_json(path: Path, content: object) -> None:
@@ -102,15 +125,59 @@ def write_model(
     exact: bool = False,
 ) -> None:
     """Writes the manifest, weights and graph. An `exact` model will never be run in half precision."""
-    seeds = _probe_seeds(encoder.spec.stem)
-    probe = Probe.of(encoder, _probe_inputs(seeds, encoder.spec.stem), exact)
+    seeds = _probe_seeds(preprocessing)
+    probe = Probe.of(encoder, _probe_inputs(seeds, preprocessing), exact)
     tensors = {f"stages.0.{name}": tensor for name, tensor in encoder.state_dict().items()}
     tensors |= {"probe.seeds": seeds, "probe.outputs": probe.outputs}
-    contents = {
-        WEIGHTS: safetensors.torch.save(
-            {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-        ),
-        GRAPH: Program(encoder, probe.batches(2)[0]).onnx,
+    manifest = Manifest(
+        1, [Stage(encoder.spec, encoder.kept, probe.tolerance)], preprocessing, classes, plan, provenance, {}
+    )
+    _write(folder, manifest, encoder, probe, {WEIGHTS: tensors})
+
+
+def write_graph(
+    folder: Path,
+    model: nn.Module,
+    weights: dict[str, torch.Tensor],
+    signature: Signature,
+    preprocessing: Preprocessing,
+    classes: Classes,
+    provenance: dict[str, Any],
+    exact: bool = False,
+) -> None:
+    """For a model of any other class, on the CPU. Its `weights` file holds only what that class can load."""
+    inputs = _probe_inputs(seeds := _probe_seeds(preprocessing), preprocessing)
+    with torch.no_grad():
+        probe = Probe(inputs, model(**inputs), EXACT_TOLERANCE if exact else HALF_TOLERANCE)
+    manifest = Manifest(
+        2, [GraphStage(signature, probe.tolerance)], preprocessing, classes, {}, provenance, {}
+    )
+    _write(
+        folder,
+        manifest,
+        model,
+        probe,
+        {WEIGHTS: weights, PROBE: {"probe.seeds": seeds, "probe.outputs": probe.outputs}},
+    )
+
+
+def serialised(tensors: dict[str, torch.Tensor]) -> bytes:
+    """As safetensors. Each is copied, since tied weights would be refused."""
+    return safetensors.torch.save(
+        {name: x.detach().to("cpu", copy=True).contiguous() for name, x in tensors.items()}
+    )
+
+
+def _write(
+    folder: Path,
+    manifest: Manifest,
+    model: nn.Module,
+    probe: Probe,
+    files: dict[str, dict[str, torch.Tensor]],
+) -> None:
+    preprocessing = manifest.preprocessing
+    contents = {GRAPH: Program(model, probe.batches(2)[0]).onnx} | {
+        name: serialised(own) for name, own in files.items()
     }
     if isinstance(preprocessing, TextPreprocessing) and preprocessing.tokenizer:
         contents[TOKENIZER] = preprocessing.tokenizer_file().encode()
@@ -125,11 +192,7 @@ def write_model(
     for name, content in contents.items():
         (folder / name).write_bytes(content)
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
-    stage = Stage(encoder.spec, encoder.kept, probe.tolerance)
-    write_json(
-        folder / MANIFEST,
-        asdict(Manifest(FORMAT, [stage], preprocessing, classes, plan, provenance, digests)),
-    )
+    write_json(folder / MANIFEST, asdict(replace(manifest, preprocessing=preprocessing, sha256=digests)))
 
 
 def holds_model(folder: Path) -> bool:
@@ -147,7 +210,7 @@ def parse(kind: type[Record], content: object) -> Record:
 
 def read_model(folder: Path) -> Saved:
     if not holds_model(folder):
-        raise ModelError(f"{folder} has no {MANIFEST}; give a folder that `lissom slim` wrote")
+        raise ModelError(f"{folder} has no {MANIFEST}; give a folder that `lissom slim` or `distill` wrote")
     try:
         content = json.loads((folder / MANIFEST).read_bytes())
         if content["format"] > FORMAT:
@@ -155,7 +218,7 @@ def read_model(folder: Path) -> Saved:
                 f"{folder} has format {content['format']}, and this lissom reads {FORMAT}; upgrade lissom"
             )
         manifest = parse(Manifest, content)
-        names = {WEIGHTS, GRAPH} | ({TOKENIZER} & manifest.sha256.keys())
+        names = {WEIGHTS, GRAPH} | ({TOKENIZER, PROBE} & manifest.sha256.keys())
         files = {name: (folder / name).read_bytes() for name in sorted(names)}
         for name, file in files.items():
             if hashlib.sha256(file).hexdigest() != manifest.sha256[name]:
@@ -163,13 +226,12 @@ def read_model(folder: Path) -> Saved:
         if isinstance(text := manifest.preprocessing, TextPreprocessing) and TOKENIZER in files:
             manifest = replace(manifest, preprocessing=replace(text, tokenizer=files[TOKENIZER].decode()))
         (stage,) = manifest.stages
-        tensors = {
-            name.removeprefix("stages.0."): x for name, x in safetensors.torch.load(files[WEIGHTS]).items()
-        }
-        encoder = Encoder(stage.spec, tensors, stage.kept)
-        if not len(manifest.labels) == len(manifest.labels.indices) == stage.spec.named_outputs:
+        loaded = safetensors.torch.load(files[WEIGHTS if isinstance(stage, Stage) else PROBE])
+        tensors = {name.removeprefix("stages.0."): x for name, x in loaded.items()}
+        encoder = Encoder(stage.spec, tensors, stage.kept) if isinstance(stage, Stage) else None
+        if not len(manifest.labels) == len(manifest.labels.indices) == stage.signature.named_outputs:
             raise ValueError(f"{MANIFEST} does not name each of the model's outputs")
-        inputs = _probe_inputs(tensors["probe.seeds"], stage.spec.stem)
+        inputs = _probe_inputs(tensors["probe.seeds"], manifest.preprocessing)
     except (OSError, ValueError, LookupError, TypeError, RuntimeError, AttributeError) as error:
         raise ModelError(
             f"{folder} is damaged ({first_line(error)}); copy it again, or make it again"

@@ -1,6 +1,5 @@
 """A model that is ready to answer."""
 
-import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator
@@ -16,11 +15,13 @@ from lissom.data.batch import batch_size
 from lissom.data.labels import Classes
 from lissom.data.pool import Preprocessing, windows
 from lissom.data.sources import Example, Source
+from lissom.data.tensors import TensorPreprocessing
 from lissom.data.text_files import Columns
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import DataError, OptionError, UnreadableError
 from lissom.families.anatomy import Upstream, of_encoder
-from lissom.families.original import Original
+from lissom.families.original import Opaque, Original
+from lissom.results import Task
 from lissom.runtime import backends, folder
 from lissom.runtime.backends import Runner, Runtime
 from lissom.runtime.selection import Race, race
@@ -35,7 +36,9 @@ class Answer(NamedTuple):
 class Model:
     """A model on its runtime, with its preprocessing and labels."""
 
-    def __init__(self, original: Original, runner: Runner, runtime: Runtime, workload: Workload) -> None:
+    def __init__(
+        self, original: Original | Opaque, runner: Runner, runtime: Runtime, workload: Workload
+    ) -> None:
         self.source, self.runner, self.engine, self.workload = original, runner, runtime, workload
 
     @property
@@ -58,16 +61,23 @@ class Model:
 
     @property
     def is_int8(self) -> bool:
-        return bool(self.source.spec.int8)
+        return self.source.signature.int8
 
-    def __repr__(self) -> str:
-        return f"<lissom model {self.source.name!r}: {self.source.spec.head.task}, on {self.runtime}>"
+    @property
+    def is_text(self) -> bool:
+        return isinstance(self.preprocessing, TextPreprocessing)
+
+    @property
+    def task(self) -> Task:
+        return self.source.signature.task
 
     @property
     def output_shape(self) -> tuple[int, ...]:
         """For one input."""
-        spec = self.source.spec
-        return (math.prod(spec.head.grid), spec.width) if spec.head.task == "tokens" else (spec.outputs,)
+        return self.source.signature.shape
+
+    def __repr__(self) -> str:
+        return f"<lissom model {self.source.name!r}: {self.task}, on {self.runtime}>"
 
     def __call__(self, *tensors: Any, **named: Any) -> Tensor:
         """The original model's tensors -> logits or embeddings (B, ...), on the device that they came from.
@@ -77,7 +87,7 @@ class Model:
         try:
             batch = self.preprocessing.arguments(*tensors, **named)
         except TypeError as error:
-            wanted = "input_ids and attention_mask" if self.source.spec.is_text else "pixel_values"
+            wanted = "input_ids and attention_mask" if self.is_text else "pixel_values"
             raise DataError(
                 f"the model takes the tensors {wanted} ({error}); predict() takes raw inputs"
             ) from error
@@ -95,7 +105,7 @@ class Model:
         """
         if isinstance(inputs, list | tuple) and not inputs:
             return np.empty((0, *self.output_shape), np.float32)
-        one_text = isinstance(inputs, str) and self.source.spec.is_text
+        one_text = isinstance(inputs, str) and self.is_text
         examples = source_for(self.preprocessing, None, None, whole=True).read(
             [inputs] if one_text else inputs
         )
@@ -133,7 +143,11 @@ def source_for(
         raise OptionError(
             "--text-column and --label-column are for models of text, and this one takes photos"
         )
-    return Source(Columns(text_column, label_column) if is_text else None, **options)
+    return Source(
+        Columns(text_column, label_column) if is_text else None,
+        tensors=isinstance(preprocessing, TensorPreprocessing),
+        **options,
+    )
 
 
 def in_pytorch(original: Original, workload: Workload) -> Model:
@@ -141,10 +155,13 @@ def in_pytorch(original: Original, workload: Workload) -> Model:
     return Model(original, backends.pytorch(Upstream(original.anatomy), workload), backends.PYTORCH, workload)
 
 
-def as_original(saved: folder.Saved, path: Path) -> Original:
-    return Original(
-        of_encoder(saved.encoder), os.fspath(path), None, saved.manifest.preprocessing, saved.manifest.labels
-    )
+def as_source(saved: folder.Saved, path: Path) -> Original | Opaque:
+    manifest, name = saved.manifest, os.fspath(path)
+    if saved.encoder is None:
+        return Opaque(
+            manifest.stages[0].signature, name, manifest.preprocessing, manifest.labels, saved.program.onnx
+        )
+    return Original(of_encoder(saved.encoder), name, None, manifest.preprocessing, manifest.labels)
 
 
 def open_folder(
@@ -157,6 +174,12 @@ def open_folder(
 ) -> tuple[Model, Race]:
     """Starts a saved model on the runtime that won on this machine, or finds the one that wins."""
     saved, tuning = folder.read_model(path), folder.read_tuning(path)
+    if saved.encoder is None:
+        if device not in (None, "cpu"):
+            raise OptionError(
+                f"{path} runs only on a CPU; for a GPU, load its {folder.WEIGHTS} into its own class"
+            )
+        device = "cpu"
     workload = Workload.of(batch_size or (tuning and tuning.workload.batch_size) or None, threads, device)
     here = tuning if tuning and not retune and tuning.machine == machine() else None
     if here:
@@ -164,7 +187,8 @@ def open_folder(
         workload = replace(
             workload, threads=threads, device=workload.device if device else here.workload.device
         )
-    runtimes = backends.available(workload, compiling=not saved.encoder.spec.is_text)
+    runtimes = backends.available(workload, compiling="pixel_values" in saved.probe.inputs)
+    runtimes = [runtime for runtime in runtimes if saved.encoder is not None or runtime.backend != "pytorch"]
     if backend:
         names = dict.fromkeys(runtime.backend for runtime in runtimes)
         if backend not in names:
@@ -177,7 +201,7 @@ def open_folder(
         result = race(saved.program, [here.runtime], workload, saved.probe)
     if not result.runners:
         result = race(saved.program, runtimes, workload, saved.probe)
-    model = Model(as_original(saved, path), result.runners[result.winner], result.winner, workload)
+    model = Model(as_source(saved, path), result.runners[result.winner], result.winner, workload)
     if retune:
         folder.write_tuning(path, folder.Tuning(machine(), workload, result.winner))
     return model, result

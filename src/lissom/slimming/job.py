@@ -25,6 +25,7 @@ from lissom.slimming.baseline import MIN_INPUTS, Baseline, measure_baseline
 from lissom.slimming.clock import Clock
 from lissom.slimming.plan import Plan, Round
 from lissom.slimming.width import keep_classes
+from lissom.training.crew import SOLO, Crew
 
 # The search and the final check each take a quarter of the inputs, or about this many.
 _HELD_OUT = 2000
@@ -55,6 +56,7 @@ class Job:
     drawn: int
     use: DataUse
     fingerprint: str
+    crew: Crew = SOLO
 
     @property
     def output_classes(self) -> Classes:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from lissom.errors import BudgetError, some
-from lissom.results import DataUse, Summary
+from lissom.results import Summary
 from lissom.runtime.workload import versions
 from lissom.slimming import account
 from lissom.slimming.baseline import MIN_INPUTS
@@ -134,17 +134,6 @@ def slim(
     return summary, verdict
 
 
-def data_notes(use: DataUse, preprocessing: object) -> list[str]:
-    notes = []
-    if use.unreadable:
-        notes.append(f"Left out {len(use.unreadable)} that could not be read: {some(use.unreadable, 3)}.")
-    if use.duplicates:
-        notes.append(f"Left out {use.duplicates} exact duplicate(s).")
-    if use.truncated:
-        notes.append(f"{use.truncated} input(s) were truncated: the model reads {preprocessing}.")
-    return notes
-
-
 def _cautions(job: Job, verdict: Verdict, unchecked: list[str]) -> list[str]:
     notes = [
         f"A model ({describe(entry.model.spec, job.encoder.spec)}) {objection} in the final check, "
@@ -154,7 +143,7 @@ def _cautions(job: Job, verdict: Verdict, unchecked: list[str]) -> list[str]:
     if unchecked:
         names = some(name.split(",")[0] for name in unchecked)
         notes.append(f"Too few inputs to check these classes one by one: {names}.")
-    notes += data_notes(job.use, job.original.preprocessing)
+    notes += job.use.notes(job.original.preprocessing)
     if not job.encoder.spec.named_outputs:
         notes.append(
             "The budget was put on searching the original's vectors, so an index of them can stay."

@@ -1,7 +1,9 @@
 """Lever: win back quality by distillation from the original. It needs no labels."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,8 +16,9 @@ from lissom.data.pool import Pool
 from lissom.data.texts import TextPreprocessing
 from lissom.nn.encoder import Encoder, Headless
 from lissom.quality.judge import Judge
-from lissom.runtime.backends import Runner
-from lissom.runtime.workload import has_fast_bf16
+from lissom.runtime.backends import Program, Runner, Runtime
+from lissom.runtime.workload import Workload, has_fast_bf16
+from lissom.training.crew import SOLO, Crew
 from lissom.training.loop import Lesson, Recipe, Trainer
 
 _MAX_REMEMBERED_BYTES = 500_000_000
@@ -26,11 +29,20 @@ _REUSE = 2
 class Tutor:
     """Shows students varied views of the training inputs, with the original's features for each."""
 
-    def __init__(self, teacher: Runner, pool: Pool, weights: np.ndarray, judge: Judge, seed: int) -> None:
+    def __init__(
+        self, teacher: Runner, pool: Pool, weights: np.ndarray, judge: Judge, seed: int, crew: Crew = SOLO
+    ) -> None:
         self._teacher, self._pool, self._weights = teacher, pool, weights
-        self._judge, self._seed = judge, seed
+        self._judge, self._seed, self._crew = judge, seed, crew
         self.batch_size = 32 if isinstance(pool.preprocessing, TextPreprocessing) else 16
         self._answers: dict[int, Tensor] = {}
+
+    def enlist(self, program: Program, runtime: Runtime, workload: Workload) -> None:
+        """Gives each other process a tutor like this one, whose teacher is `program`."""
+        if self._crew.size > 1:
+            self._crew.together(
+                _enlist, program, runtime, workload, self._pool, self._weights, self._judge, self._seed
+            )
 
     def _view(self, key: int, device: torch.device) -> Batch:
         """The same key always gives the same batch, so a remembered answer is never another input's."""
@@ -40,11 +52,13 @@ class Tutor:
         )
         return augment(self._pool.batch(rows, device), random)
 
-    def _answer(self, key: int, batch: Batch) -> Tensor:
-        answer = self._answers[key] if key in self._answers else self._teacher(batch)
+    def _lesson(self, key: int, device: torch.device) -> Lesson:
+        rows, share = self._crew.part(np.ones(self.batch_size))
+        view = {name: x[rows] for name, x in self._view(key, device).items()}
+        answer = self._answers[key] if key in self._answers else self._teacher(view)
         if len(self._answers) * answer.nbytes < _MAX_REMEMBERED_BYTES:
             self._answers[key] = answer
-        return answer
+        return Lesson(view, answer.to(device), share)
 
     def recover(
         self, model: Encoder, steps: int, lesson: int = 0, stop: Callable[[int], bool] = lambda step: False
@@ -54,15 +68,8 @@ class Tutor:
             return model, 0
         student, first = model.clone(), lesson << 32
         student.head.requires_grad_(False)
-
-        def lessons() -> Iterator[Lesson]:
-            for step in range(steps):
-                key = first + step % math.ceil(steps / _REUSE)
-                view = self._view(key, model.device)
-                yield Lesson(view, self._answer(key, view).to(model.device))
-
         sample = self._view(first, model.device)
-        wanted = self._answer(first, sample).to(model.device)
+        wanted = self._teacher(sample).to(model.device)
         with torch.no_grad():
             damage = 1 - float(functional.cosine_similarity(model.features(**sample), wanted, dim=-1).mean())
         # A light cut needs a light touch: a high rate forgets more than a few hundred inputs can teach.
@@ -72,12 +79,31 @@ class Tutor:
         )
         rate = float(rate * 384 / np.mean([layer.width for layer in model.spec.layers]))
         spread = float(wanted.flatten(0, -2).var(0).mean()) + 1e-12
+        recipe = Recipe(steps, rate, has_fast_bf16(model.device))
+        taken = self._crew.together(_train, student, recipe, first, spread, tutor=self, stop=stop)
+        return student.changed(), taken
+
+    def train(
+        self, student: Encoder, recipe: Recipe, first: int, spread: float, stop: Callable[[int], bool]
+    ) -> int:
         terms = {
             "outputs": lambda ours, theirs: (
                 4 * self._judge.divergence(student.head(ours.float()), student.head(theirs))
             ),
             "features": lambda ours, theirs: 0.3 * functional.mse_loss(ours.float(), theirs) / spread,
         }
-        recipe = Recipe(steps, rate, has_fast_bf16(model.device))
-        history = Trainer(Headless(student), terms, recipe).run(lessons(), stop)
-        return student.changed(), history.steps
+        keys = (first + step % math.ceil(recipe.steps / _REUSE) for step in range(recipe.steps))
+        lessons = (self._lesson(key, student.device) for key in keys)
+        return Trainer(Headless(student), terms, recipe, self._crew).run(lessons, stop).steps
+
+
+def _enlist(crew: Crew, program: Program, runtime: Runtime, workload: Workload, *rest: Any) -> None:
+    if not crew.leads:
+        workload = replace(workload, device=crew.device(torch.device(workload.device).type))
+        crew.kept["tutor"] = Tutor(program.start(runtime, workload), *rest, crew=crew)  # type: ignore[misc]
+
+
+def _train(
+    crew: Crew, *arguments: Any, tutor: Tutor | None = None, stop: Callable[[int], bool] = bool
+) -> int:
+    return (tutor or crew.kept["tutor"]).train(*arguments, stop=stop)  # type: ignore[misc]

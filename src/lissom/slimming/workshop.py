@@ -45,8 +45,14 @@ class Workshop:
         self.job, self.original = job, Draft(job.encoder)
         strata = job.train.strata
         self._tutor = Tutor(
-            job.baseline.teacher, job.train.pool, splits.balanced_weights(strata), self.job.judge, job.seed
+            job.baseline.teacher,
+            job.train.pool,
+            splits.balanced_weights(strata),
+            self.job.judge,
+            job.seed,
+            job.crew,
         )
+        self._tutor.enlist(job.baseline.program, job.baseline.runtime, job.workload)
         # Every class comes early in this order, so a rare one has its say in what is cut.
         self._sample = job.train.subset(splits.draw(strata, None, job.seed))
         self._usages: WeakKeyDictionary[Encoder, tuple[dict[str, Usage], dict[str, width.Ranking]]] = (

@@ -1,12 +1,14 @@
 """The processes that `accelerate launch` or `torchrun` started, or this one alone."""
 
+import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -19,6 +21,7 @@ _PATIENCE = timedelta(hours=12)
 @dataclass(frozen=True)
 class Crew:
     accelerator: Any = None
+    kept: dict[str, Any] = field(default_factory=dict)  # by a process that serves, from one call to the next
 
     @property
     def rank(self) -> int:
@@ -38,6 +41,35 @@ class Crew:
 
     def share(self, rows: Any) -> Any:
         return rows[self.rank :: self.size]
+
+    def part(self, weights: np.ndarray) -> tuple[np.ndarray, float]:
+        """This process's rows of a step whose inputs have these `weights` (B,), and their share of it.
+
+        One that is left with none takes the first, and counts it for nothing.
+        """
+        rows = self.share(np.arange(len(weights)))
+        return rows if len(rows) else np.arange(1), float(weights[rows].sum() / weights.sum())
+
+    def together(self, work: Callable[..., Value], *arguments: Any, **own: Any) -> Value:
+        """Has the processes that `serve` call `work(crew, *arguments)` too.
+
+        Only the leader's call gets `own`.
+        """
+        if self.accelerator:
+            torch.save((work, arguments), message := io.BytesIO())
+            self.leaders(message.getvalue())
+        return work(self, *arguments, **own)
+
+    def serve(self, device: str) -> None:
+        """Works with the leader until it calls `dismiss`. Tensors on its GPU arrive on this `device`."""
+        places = {f"cuda:{index}": device for index in range(torch.cuda.device_count())}
+        while message := self.leaders(b""):
+            # From a process of the same launch, and never from a file.
+            work, arguments = torch.load(io.BytesIO(message), places, weights_only=False)
+            work(self, *arguments)
+
+    def dismiss(self) -> None:
+        self.leaders(b"")
 
     def gather(self, value: Value) -> list[Value]:
         """Everyone's, in order of rank."""

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -47,6 +46,7 @@ class History:
 
     losses: list[dict[str, float]] = field(default_factory=list)
     diverged: bool = False
+    stopped: bool = False
 
     @property
     def steps(self) -> int:
@@ -73,15 +73,22 @@ class Trainer:
         self._optimiser = recipe.optimiser(groups, lr=recipe.learning_rate)
 
     def run(self, lessons: Iterable[Lesson], stop: Callable[[int], bool] = lambda step: False) -> History:
-        """It ends early, with the last good weights, if the leader's `stop(step)` or a gradient is not finite."""
+        """It ends early, with good weights, at the leader's `stop(step)` or a gradient that is not finite."""
         history, recipe = History(), self._recipe
         self._student.train()
-        for lesson in islice(lessons, recipe.steps - self.step):
-            if self._crew.leaders(self._crew.leads and stop(self.step)):
+        norms = (part for part in self._student.modules() if getattr(part, "track_running_stats", False))
+        lessons, statistics = iter(lessons), [buffer for norm in norms for buffer in norm.buffers()]
+        while self.step < recipe.steps:
+            # Asked before a lesson is taken, so that a later run can go on with it.
+            history.stopped = self._crew.leaders(self._crew.leads and stop(self.step))
+            if history.stopped or (lesson := next(lessons, None)) is None:
                 break
+            before = [buffer.clone() for buffer in statistics]
             losses = self._backward(lesson)
             if not nn.utils.clip_grad_norm_(self._weights, 1.0, foreach=True).isfinite():
                 history.diverged = True
+                for buffer, good in zip(statistics, before, strict=True):
+                    buffer.copy_(good)
                 break
             rate = min((self.step + 1) / math.ceil(_WARM_UP * recipe.steps), 1 - self.step / recipe.steps)
             for group in self._optimiser.param_groups:

@@ -1,26 +1,23 @@
 """The user's texts in batches, with what the original makes of them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from lissom.data import splits
 from lissom.data.batch import Batch
-from lissom.data.documents import DocumentPreprocessing
+from lissom.data.documents import BATCH_TOKENS, DocumentPreprocessing, real
 from lissom.data.pool import Pool, Reader, nothing_readable
 from lissom.data.sources import Example
 from lissom.errors import DataError
 from lissom.families.decoder import Decoder
-from lissom.quality.language import NextToken, fluency
+from lissom.quality.language import FluencyTally
 from lissom.results import DataUse, Fluency
 
 MIN_TEXTS, MAX_TEXTS = 24, 40_000
-# Of a batch, padding included; and of the logits that are made at once.
-BATCH_TOKENS = 512
 # The search and the final check each take this share of the texts.
 _HELD_OUT = 1 / 8
 
@@ -60,7 +57,8 @@ def read_texts(
     held = round(_HELD_OUT * len(pool))
     if len(pool) < MIN_TEXTS or (check is not None and len(check) < 2):
         raise DataError(
-            f"it takes {MIN_TEXTS} different texts to cut a language model, and two more in any data for the check; "
+            f"it takes {MIN_TEXTS} different texts to cut a language model, "
+            "and two more in any data for the check; "
             "give more, one a line or a row"
         )
     search, train = pool.subset(range(held)), pool.subset(range(held if check else 2 * held, len(pool)))
@@ -95,15 +93,6 @@ def batches_of(pool: Pool, device: str) -> list[Batch]:
     return [pool.batch(groups[place], device) for place in np.random.default_rng(0).permutation(len(groups))]
 
 
-def real(batch: Batch, values: Tensor) -> Tensor:
-    """(B, L, ...) -> (T, ...), without the padding."""
-    return values[batch["attention_mask"] > 0]
-
-
-def token_count(batches: Iterable[Batch]) -> int:
-    return sum(int(batch["attention_mask"].sum()) for batch in batches)
-
-
 @dataclass(frozen=True)
 class Taught:
     """Batches, and for each the original's last hidden state (T, D). The head is never changed."""
@@ -124,28 +113,16 @@ class Taught:
     @torch.no_grad()
     def fluency(self, decoder: Decoder, hidden: Sequence[Tensor] | None = None) -> Fluency:
         """Of the decoder; or, given each batch's `hidden` state (B, L, D), of the model that made that."""
-        texts, divergence = [], 0.0
+        tally = FluencyTally()
         for batch, ours, theirs in zip(
             self.batches, hidden or map(decoder.hidden, self.batches), self.hidden, strict=True
         ):
-            ids, mask = batch["input_ids"], batch["attention_mask"]
-            ignored = functional.pad(ids[:, 1:].where(mask[:, 1:] > 0, -100), (0, 1), value=-100)
-            losses = []
-            for own, original, following in _pieces(real(batch, ours), theirs.to(ours), real(batch, ignored)):
-                sides = [decoder.logits(side).float() for side in (own, original)]
-                divergence += len(own) * float(NextToken().divergence(*sides))
-                losses.append(
-                    torch.stack(
-                        [functional.cross_entropy(side, following, reduction="none") for side in sides], 1
-                    )
-                )
-            texts += [
-                (*text.sum(0).tolist(), len(text) - 1)
-                for text in torch.cat(losses).split(mask.sum(1).tolist())
-            ]
-        losses_now, losses_before, tokens = np.array(texts).T
-        return fluency(losses_now, losses_before, tokens, max(divergence, 0) / token_count(self.batches))
-
-
-def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    return zip(*(tensor.split(BATCH_TOKENS) for tensor in tensors), strict=True)
+            pieces = zip(
+                real(batch, ours).split(BATCH_TOKENS), theirs.to(ours).split(BATCH_TOKENS), strict=True
+            )
+            tally.add(
+                batch["input_ids"],
+                batch["attention_mask"],
+                ((decoder.logits(a), decoder.logits(b)) for a, b in pieces),
+            )
+        return tally.fluency()

@@ -7,16 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lissom.data.documents import real
 from lissom.families.decoder import Decoder
 from lissom.quality.language import NextToken
 from lissom.runtime.workload import has_fast_bf16
-from lissom.slimming.causal.corpus import Taught, real
+from lissom.slimming.causal.corpus import Taught
+from lissom.training.crew import SOLO, Crew
 from lissom.training.loop import Lesson, Recipe, Trainer
 
 # Each takes 18 bytes in training.
 MAX_TRAINED = 150_000_000
 # As a share of each tensor's typical weight, which differs tenfold between families.
-_RATE = 2e-3
+_RATE = 7e-4
 
 
 class Student(nn.Module):
@@ -37,21 +39,34 @@ class Student(nn.Module):
 def trained_tensors(decoder: Decoder) -> list[nn.Parameter]:
     """Of the blocks, as many as fit: the smallest first, which are the norms and routers, then the latest."""
     own = [*decoder.blocks.parameters(), *decoder.final_norm.parameters()]
-    tensors = sorted(own[::-1], key=Tensor.numel)
+    tensors = sorted(own, key=Tensor.numel, reverse=True)[::-1]
     return tensors[: np.searchsorted(np.cumsum([tensor.numel() for tensor in tensors]), MAX_TRAINED, "right")]
 
 
-def heal(decoder: Decoder, taught: Taught, steps: int, seed: int, stop: Callable[[int], bool]) -> int:
+def heal(
+    decoder: Decoder, taught: Taught, steps: int, seed: int, stop: Callable[[int], bool], crew: Crew = SOLO
+) -> int:
     """Trains the decoder, and returns the steps taken."""
-    model, random = decoder.model.requires_grad_(False), np.random.default_rng(seed)
+    decoder.model.requires_grad_(False)
     for tensor in trained_tensors(decoder):
         # It may still be the user's own tensor.
         tensor.requires_grad_(True).data = tensor.data.clone()
+    return crew.together(_train, decoder, taught, steps, seed, stop=stop)
+
+
+def _train(
+    crew: Crew, decoder: Decoder, taught: Taught, steps: int, seed: int, stop: Callable[[int], bool] = bool
+) -> int:
+    model, random = decoder.model, np.random.default_rng(seed)
 
     def lessons() -> Iterator[Lesson]:
         while True:
             for place in random.permutation(len(taught.batches)):
-                yield Lesson(taught.batches[place], taught.hidden[place].to(model.device))
+                batch = taught.batches[place]
+                lengths = batch["attention_mask"].sum(1).tolist()
+                (rows, share), texts = crew.part(np.array(lengths)), taught.hidden[place].split(lengths)
+                hidden = torch.cat([texts[row] for row in rows]).to(model.device)
+                yield Lesson({name: x[rows] for name, x in batch.items()}, hidden, share)
 
     bf16 = model.dtype == torch.float32 and has_fast_bf16(model.device)
 
@@ -61,4 +76,4 @@ def heal(decoder: Decoder, taught: Taught, steps: int, seed: int, stop: Callable
         return NextToken().divergence(*logits)
 
     recipe = Recipe(steps, _RATE, bf16, relative=True)
-    return Trainer(Student(decoder), {"outputs": divergence}, recipe).run(lessons(), stop).steps
+    return Trainer(Student(decoder), {"outputs": divergence}, recipe, crew).run(lessons(), stop).steps

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from lissom.analysis.importance import Usage, measure_usage
 from lissom.data.batch import Batch
+from lissom.data.documents import real
 from lissom.families import outline as outlines
 from lissom.families.decoder import Decoder
 from lissom.families.outline import UNITS, Outline
 from lissom.quality.language import NextToken
-from lissom.slimming.causal.corpus import Taught, real
+from lissom.slimming.causal.corpus import Taught
 from lissom.slimming.causal.walk import Walk
 from lissom.slimming.menu import compounded
 from lissom.slimming.survey import Curve

@@ -19,7 +19,7 @@ from lissom.slimming.causal import pace
 from lissom.slimming.causal.corpus import Texts
 from lissom.slimming.causal.search import Aim, Attempt, Plan, Search
 from lissom.slimming.clock import Clock
-from lissom.slimming.pipeline import data_notes
+from lissom.training.crew import Crew
 
 # A cut never adds work, but the two models are timed one after the other, and a machine drifts.
 _DRIFT = 0.8
@@ -54,6 +54,7 @@ def slim(
     workload: Workload,
     place: Path,
     clock: Clock,
+    crew: Crew,
     options: dict[str, Any],
 ) -> tuple[LanguageSummary, Decoder]:
     """Leaves the checkpoint that passes the final check in `place`, and returns it, loaded from there."""
@@ -61,7 +62,7 @@ def slim(
         raise ModelError(f"{language.name} is quantised; slim its bf16 release, and quantise the result")
     notes = []
     with tempfile.TemporaryDirectory(prefix="lissom-") as scratch:
-        search = Search(language, dtype, texts, workload, options["seed"], Path(scratch), clock)
+        search = Search(language, dtype, texts, workload, options["seed"], Path(scratch), clock, crew)
         try:
             search.replay(plan) if plan else search.run(aim)
         except KeyboardInterrupt:
@@ -120,7 +121,8 @@ def slim(
             notes.append("Fewer experts save memory, and little time: each token still runs as many of them.")
     else:
         notes.append(
-            "No cut stayed within the budget, so this is the original; loosen it, or give more data or --minutes."
+            "No cut stayed within the budget, so this is the original; "
+            "loosen it, or give more data or --minutes."
         )
     final = attempt.plan if attempt else Plan(search.whole, search.tokens, 0, 0, search.seed)
     spelt = language.tokenizer.decode if language.tokenizer else str
@@ -142,7 +144,7 @@ def slim(
         parameters=(decoder.model.num_parameters(), search.parameters),
         preprocessing=str(texts.train.preprocessing),
         data=search.use,
-        notes=[*notes, *data_notes(search.use, texts.train.preprocessing)],
+        notes=[*notes, *search.use.notes(texts.train.preprocessing)],
         attempts=[
             LanguageAttempt(
                 one.plan.outline.describe(search.whole),

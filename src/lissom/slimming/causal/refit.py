@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 # Shares of each input's own variance. The one that does best on tokens that were not fitted is taken.
-_RIDGES = (0.003, 0.03, 0.3, 3.0)
+RIDGES = (0.003, 0.03, 0.3, 3.0)
 
 
 class Projection(NamedTuple):
@@ -20,8 +20,13 @@ class Projection(NamedTuple):
     inputs: Tensor  # (n, inputs) scaled as its output is when it joins the stream
 
 
-def refit(projections: Iterable[Projection], stream: Tensor, wanted: Tensor, fitted: int) -> Tensor:
-    """The `stream` (T, D) as it is afterwards. Its first `fitted` tokens are fitted, and the rest test the fit."""
+def refit(
+    projections: Iterable[Projection], stream: Tensor, wanted: Tensor, fitted: int, ridges: Iterable[float]
+) -> Tensor:
+    """The `stream` (T, D) as it is afterwards.
+
+    Its first `fitted` tokens are fitted, and the rest test the fit.
+    """
     # Norms see only a token's direction, and a few tokens are a hundred times the size of the rest.
     scale = wanted.float().norm(dim=1, keepdim=True).clamp_min(1e-6)
     missing = (wanted.float() - stream.float()) / scale
@@ -33,7 +38,7 @@ def refit(projections: Iterable[Projection], stream: Tensor, wanted: Tensor, fit
         gram, products = known.T @ known, known.T @ missing[rows[learning]]
         spread = gram.diagonal() + 0.05 * gram.diagonal().mean() + 1e-30
         changes = [torch.zeros_like(products)]
-        for ridge in _RIDGES:
+        for ridge in ridges:
             factor, failed = torch.linalg.cholesky_ex(gram + (ridge * spread).diag())
             changes += [] if failed else [torch.cholesky_solve(products, factor)]
         best = min(changes, key=lambda change: float((due - unseen @ change).square().sum()))

@@ -2,13 +2,13 @@
 
 import json
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from lissom.data.documents import token_count
 from lissom.errors import BudgetError, OptionError, first_line
 from lissom.families import language as languages
 from lissom.families.decoder import Decoder
@@ -19,16 +19,17 @@ from lissom.results import Fluency
 from lissom.runtime import folder
 from lissom.runtime.workload import Workload
 from lissom.slimming.causal import healing, menu
-from lissom.slimming.causal.corpus import Taught, Texts, batches_of, first_tokens, token_count
+from lissom.slimming.causal.corpus import Taught, Texts, batches_of, first_tokens
 from lissom.slimming.causal.pace import measure_pace
 from lissom.slimming.causal.walk import Walk
 from lissom.slimming.clock import Clock
+from lissom.training.crew import Crew
 
 DEFAULT_RISE = 10.0
 # Shares of the run that one pass of the original may take over each of these.
 _TRAIN_SHARE, _SEARCH_SHARE, _CHECK_SHARE, _CALIBRATION_SHARE = 0.08, 0.008, 0.02, 0.02
 _MOST_CALIBRATION, _MOST_HELD_OUT, _MOST_REMEMBERED_BYTES = 32_000, 50_000, 1_000_000_000
-_MOST_EPOCHS = 3
+_MOST_EPOCHS, _TIMED_STEPS = 3, 6
 # Of the time left, for each attempt. A size is met at the first, which then has it all.
 _STINTS = (0.25, 0.7, 1.0)
 # Until it is measured, distillation is expected to leave this share of the harm.
@@ -37,7 +38,7 @@ _LASTING = 0.4
 
 @dataclass(frozen=True)
 class Aim:
-    """The smallest model whose perplexity rises by at most `rise` percent; or the best that reaches the others."""
+    """The smallest model whose perplexity rises at most `rise` percent; or the best with the others."""
 
     rise: float | None
     speedup: float | None
@@ -94,6 +95,7 @@ class Search:
         seed: int,
         scratch: Path,
         clock: Clock,
+        crew: Crew,
     ) -> None:
         self.language, self.texts, self.workload, self.seed, self.clock = (
             language,
@@ -103,7 +105,7 @@ class Search:
             clock,
         )
         self.attempts: list[Attempt] = []
-        self._dtype, self._scratch = dtype, scratch
+        self._dtype, self._scratch, self._crew = dtype, scratch, crew
         self._uncut: Decoder | None = self.open()
         self.whole, self.parameters = Outline.of(self._uncut), self._uncut.model.num_parameters()
 
@@ -151,7 +153,7 @@ class Search:
 
     @property
     def _left(self) -> float:
-        """Less the time to check and time two models: a generated token costs about as much as twenty read."""
+        """Less the time to check and time two models. A generated token costs about twenty that are read."""
         tokens = 4 * token_count(self.check.batches) + 2 * (20 * 200 + 7 * 64 * self.workload.batch_size)
         return self.clock.left - 1.5 * tokens / self._rate - 0.03 * self.clock.seconds
 
@@ -163,31 +165,22 @@ class Search:
         del decoder
         self._teach(plan.tokens)
         if plan.outline != self.whole:
-            self._attempt(plan.outline, lambda: plan.steps, lambda step: step >= plan.taken)
+            self._attempt(plan.outline, replayed=plan)
 
     def run(self, aim: Aim) -> None:
         """Adds to `attempts` as it goes, so that it can be interrupted at any point."""
         choices = self._menu(aim)
         seconds = self._seconds(self._original()) if aim.speedup else 0
-        lasting, elasticity, longest = _LASTING, 0.8, 0.0
+        lasting, elasticity = _LASTING, 0.8
         for stint in _STINTS if aim.size is None or aim.speedup else (1.0,):
             place = _choose(choices, aim, lasting, elasticity)
             if (
                 not place
-                or self._left < longest
+                or (self.attempts and self._left < 1.5 * self._cutting_seconds)
                 or any(one.plan.outline == choices.outlines[place] for one in self.attempts)
             ):
                 break
-            started, end = self.clock.elapsed, (1 - stint) * self._left
-
-            def steps(end: float = end) -> int:
-                nonlocal longest
-                longest = 1.5 * (self.clock.elapsed - started)  # noqa: B023 - called within this turn
-                return self._affordable_steps(
-                    self._left - end - 4 * token_count(self._search.batches) / self._rate
-                )
-
-            decoder = self._attempt(choices.outlines[place], steps, lambda step: self._left < 0)
+            decoder = self._attempt(choices.outlines[place], spare=(1 - stint) * self._left)
             last = self.attempts[-1]
             lasting = max(self.cautious_rise(last), 1e-4) / max(choices.harms[place], 1e-9)
             if aim.speedup:
@@ -221,14 +214,26 @@ class Search:
         loss = attempt.quality.loss
         return math.log1p((loss.value + (loss.high - loss.value) / Z) / 100)
 
-    def _affordable_steps(self, seconds: float) -> int:
-        return int(np.clip(seconds / self._step_seconds(), 0, _MOST_EPOCHS * len(self._train.batches)))
+    def _affordable_steps(self, decoder: Decoder, spare: float) -> int:
+        """Times a few steps, which leave the weights changed. `spare` seconds are not to be used."""
+        times: list[float] = []
 
-    def _attempt(self, outline: Outline, steps: Callable[[], int], stop: Callable[[int], bool]) -> Decoder:
-        decoder, description = self.take_original(), outline.describe(self.whole)
+        def note_time(step: int) -> bool:
+            times.append(self.clock.elapsed)
+            return self._left < spare
+
+        healing.heal(decoder, self._train, _TIMED_STEPS, self.seed, note_time, self._crew)
+        if len(times) < _TIMED_STEPS:
+            return 0
+        seconds = self._left - spare - 4 * token_count(self._search.batches) / self._rate
+        return int(np.clip(seconds / np.median(np.diff(times)), 0, _MOST_EPOCHS * len(self._train.batches)))
+
+    def _attempt(self, outline: Outline, spare: float = 0, replayed: Plan | None = None) -> Decoder:
+        decoder, description, started = self.take_original(), outline.describe(self.whole), self.clock.elapsed
         kept = self._walk(decoder, self.tokens[3])[0].cut(outline)
         self.clock.announce(f"Measuring: {description}")
         quality = when_cut = self._search.fluency(decoder)
+        self._cutting_seconds = self.clock.elapsed - started
         tensors = healing.trained_tensors(decoder)
         before = [tensor.data for tensor in tensors]
 
@@ -236,21 +241,13 @@ class Search:
             for tensor, data in zip(tensors, before, strict=True):
                 tensor.data = data
 
-        def step_seconds() -> float:
-            times: list[float] = []
-            healing.heal(
-                decoder, self._train, 6, self.seed, lambda step: bool(times.append(self.clock.elapsed))
-            )  # type: ignore[func-returns-value]
-            undo()
-            return 1.05 * float(np.median(np.diff(times))) if len(times) > 1 else math.inf
-
-        def stopping(step: int) -> bool:
+        def stop(step: int) -> bool:
             self.clock.announce(f"Distilling: {description} (step {step + 1} of {count})")
-            return stop(step)
+            return step >= replayed.taken if replayed else self._left < 0
 
-        self._step_seconds = step_seconds
-        count = steps()
-        if taken := count and healing.heal(decoder, self._train, count, self.seed, stopping):
+        count = replayed.steps if replayed else self._affordable_steps(decoder, spare)
+        undo()
+        if taken := count and healing.heal(decoder, self._train, count, self.seed, stop, self._crew):
             quality = self._search.fluency(decoder)
         if not quality.divergence <= when_cut.divergence:
             undo()
@@ -275,7 +272,8 @@ def _choose(choices: menu.Menu, aim: Aim, lasting: float, elasticity: float) -> 
     speedups = choices.work**-elasticity
     if aim.size and aim.size < choices.sizes.min():
         raise BudgetError(
-            f"--size {aim.size:g} is out of reach: the deepest cut leaves {choices.sizes.min():.3f}; ask for more"
+            f"--size {aim.size:g} is out of reach: the deepest cut leaves {choices.sizes.min():.3f}; "
+            "ask for more"
         )
     if aim.speedup and aim.speedup > (most := 1 / choices.work.min()):
         raise BudgetError(

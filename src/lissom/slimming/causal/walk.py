@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from lissom.analysis.importance import Usage
 from lissom.analysis.routing import Dispatch, by_expert, contributions
 from lissom.data.batch import Batch
+from lissom.data.documents import real, token_count
 from lissom.families.anatomy import Sublayer, matrix_of
 from lissom.families.decoder import Call, Decoder, Layer, Mixture, layer_of
 from lissom.families.outline import UNITS, Outline, Unit, adopt, groups_of, rebuilt, stated, units_of
 from lissom.slimming import width
-from lissom.slimming.causal.corpus import real, token_count
-from lissom.slimming.causal.refit import Projection, refit
+from lissom.slimming.causal.refit import RIDGES, Projection, refit
 
 
 @dataclass
@@ -48,6 +48,7 @@ class Walk:
     learning: Sequence[Batch]
     testing: Sequence[Batch]
     announce: Callable[[str], None] = lambda activity: None
+    ridges: tuple[float, ...] = RIDGES
 
     @property
     def _batches(self) -> list[Batch]:
@@ -55,7 +56,9 @@ class Walk:
 
     def trial(self, outlines: Sequence[Outline]) -> list[list[Tensor]]:
         """For each outline, the last hidden state of each `testing` batch. The decoder is not changed."""
-        branches, norm = self._walk(outlines, lambda index, block: None), self.decoder.final_norm
+        # A small sample wants a strong ridge, and trying the others would take most of the time.
+        quick = replace(self, ridges=self.ridges[2:3])
+        branches, norm = quick._walk(outlines, lambda index, block: None), self.decoder.final_norm
         with torch.no_grad():
             return [[norm(state) for state in branch.states[len(self.learning) :]] for branch in branches]
 
@@ -153,6 +156,7 @@ class Walk:
                 run.taps[layer.second_norm][0],
                 middle,
                 fitted,
+                self.ridges,
             )
         run = self._run(layer.module, states, calls, [last := _last(layer)])
         if layer.mixture:
@@ -160,7 +164,7 @@ class Walk:
         else:
             assert layer.mlp
             projections = _dense(layer.mlp, scale * run.taps[last][0])
-        parts = refit(projections, run.output, wanted, fitted).split(
+        parts = refit(projections, run.output, wanted, fitted, self.ridges).split(
             [token_count([one]) for one in self._batches]
         )
         for batch, state, part in zip(self._batches, run.states, parts, strict=True):

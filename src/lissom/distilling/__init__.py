@@ -1,0 +1,1 @@
+"""One run of `distill`: any teacher into any student."""

@@ -1,0 +1,49 @@
+"""Scoring a student against its teacher, on inputs that it was not trained on."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lissom.data.batch import Batch
+from lissom.data.labels import UNLABELLED, Classes, match_labels
+from lissom.distilling.feeds import Step
+from lissom.quality.judges import judge_of
+from lissom.quality.language import FluencyTally
+from lissom.results import Fluency, Quality, Task
+
+Outputs = Callable[[Step], Tensor]
+
+
+@dataclass(frozen=True)
+class Examiner:
+    task: Task
+    classes: Classes
+    by_token: bool  # whether the models predict the next token
+    labelled: bool
+
+    def assess(self, answers: Iterable[tuple[Step, Tensor, Tensor]]) -> Quality | Fluency:
+        """From each step, with the student's and the teacher's outputs."""
+        if self.by_token:
+            tally = FluencyTally()
+            for step, ours, theirs in answers:
+                tally.add(*_on(step.student, ours), [(ours, theirs)])
+            return tally.fluency()
+        rows = [(step.labels, ours.float().cpu(), theirs.float().cpu()) for step, ours, theirs in answers]
+        named: Sequence = [label if self.labelled else None for labels, _, _ in rows for label in labels]
+        ours, theirs = (torch.cat([row[side] for row in rows]) for side in (1, 2))
+        if self.task in ("classes", "multi-label", "regression"):
+            ours, theirs = ours.flatten(0, -2), theirs.flatten(0, -2)
+        classes, labels = match_labels(
+            self.task, self.classes, named if len(named) == len(ours) else [None] * len(ours)
+        )
+        usable = np.count_nonzero(labels != UNLABELLED) > 1
+        return judge_of(self.task, theirs, labels, classes.names).assess(
+            ours, theirs, labels if usable else None
+        )
+
+
+def _on(batch: Batch, like: Tensor) -> tuple[Tensor, Tensor]:
+    return batch["input_ids"].to(like.device), batch["attention_mask"].to(like.device)

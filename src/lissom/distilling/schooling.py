@@ -1,0 +1,167 @@
+"""Training in epochs: evaluate after each, keep the best weights, and leave checkpoints."""
+
+import math
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from lissom.distilling import checkpoint
+from lissom.distilling.checkpoint import Progress, Tensors
+from lissom.distilling.feeds import Feed, Step
+from lissom.errors import ModelError
+from lissom.results import Epoch
+from lissom.training.crew import Crew
+from lissom.training.loop import Lesson, Trainer
+
+CHECKPOINT_SECONDS = 30.0
+
+
+@contextmanager
+def own_randomness(seed: int, device: str) -> Iterator[None]:
+    """Seeds the global generators, and puts the user's back afterwards."""
+    states = random.getstate(), np.random.get_state()
+    gpus = [torch.device(device).index or 0] if device != "cpu" else []
+    try:
+        with torch.random.fork_rng(gpus):
+            reseed(seed, device)
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+def reseed(seed: int, device: str) -> None:
+    own = (
+        torch.default_generator
+        if device == "cpu"
+        else torch.cuda.default_generators[torch.device(device).index or 0]
+    )
+    own.manual_seed(seed)
+
+
+def _copied(module: nn.Module) -> Tensors:
+    return {name: x.detach().to("cpu", copy=True) for name, x in module.state_dict().items()}
+
+
+@dataclass
+class Schooling:
+    pupil: nn.Module
+    trainer: Trainer
+    feed: Feed
+    batch_size: int
+    epochs: int
+    lesson: Callable[[Step, bool], Lesson]  # told whether the teacher may remember its answer
+    examine: Callable[[], tuple[float, str, float]]  # the held-out loss, a measure, and its score
+    crew: Crew
+    seed: int
+    device: str
+    checkpoint: Path | None
+    announce: Callable[[str], None]
+    report: Callable[[Epoch, float], None]  # with the seconds left
+
+    def run(self, identity: str) -> tuple[Progress, list[str]]:
+        """Leaves the best weights in the pupil. Returns the epochs, and notes on anything unusual."""
+        progress, self._best, notes = Progress(identity), dict[str, torch.Tensor](), []
+        if saved := self.crew.leaders(
+            self.crew.leads and self.checkpoint and self._read(self.checkpoint, identity)
+        ):
+            if isinstance(saved, Exception):
+                raise saved
+            progress, parts = saved
+            self.pupil.load_state_dict(parts["pupil"])
+            self.trainer.restore(parts["trainer"])
+            self._best = parts.get("best", {})
+            notes.append(f"Resumed from a checkpoint in epoch {len(progress.epochs) + 1}.")
+            self._revise(len(progress.epochs))
+        self._saved_at, self._saved_step = time.monotonic(), self.trainer.step
+        try:
+            while len(progress.epochs) < self.epochs:
+                if not self._epoch(progress):
+                    self._after_divergence(progress, notes)
+                    break
+        except KeyboardInterrupt:
+            if not self._best or self.crew.size > 1:
+                raise
+            notes.append("Training was interrupted, so this is the best epoch by then.")
+        if self._best:
+            self.pupil.load_state_dict(self._best)
+        return progress, notes
+
+    @staticmethod
+    def _read(path: Path, identity: str) -> tuple[Progress, dict[str, Tensors]] | Exception | None:
+        """An error is returned, so that every process hears of it."""
+        try:
+            return checkpoint.read(path, identity)
+        except Exception as error:
+            return error
+
+    def _after_divergence(self, progress: Progress, notes: list[str]) -> None:
+        where = f"The loss was not finite at step {self.trainer.step + 1}"
+        if not self.trainer.step:
+            raise ModelError(f"{where.lower()}; check the inputs and both models' outputs")
+        kept = f"epoch {progress.best_epoch}, the best before it" if self._best else "the last good step"
+        notes.append(f"{where}, so training stopped there and kept {kept}; try a lower learning rate.")
+
+    def _revise(self, epochs: int) -> None:
+        """Has the teacher answer what it had before the kill, in the same batches, and so round alike."""
+        for epoch in range(min(epochs, self.feed.fresh_epochs)):
+            self.announce(f"Resuming: running the teacher again (epoch {epoch + 1})")
+            for step in self.feed.steps(self.batch_size, epoch, self.crew):
+                self.lesson(step, True)
+
+    def _lessons(self, epoch: int) -> Iterator[Lesson]:
+        for number, step in enumerate(self.feed.steps(self.batch_size, epoch, self.crew)):
+            lesson = self.lesson(step, epoch < self.feed.fresh_epochs)
+            reseed(hash((self.seed, epoch, number, self.crew.rank)) % 2**63, self.device)
+            yield lesson
+
+    def _epoch(self, progress: Progress) -> bool:
+        """False if the loss stopped being finite."""
+        number, started, total = (
+            len(progress.epochs) + 1,
+            time.monotonic(),
+            self.feed.step_count(self.batch_size),
+        )
+        lessons, resumed = self._lessons(number - 1), progress.steps
+        for _ in islice(lessons, progress.steps):
+            pass
+
+        def due(step: int) -> bool:
+            self.announce(f"Training epoch {number} of {self.epochs} (step {step % total + 1} of {total})")
+            waited = time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
+            return bool(self.checkpoint) and waited and step > self._saved_step
+
+        while True:
+            history = self.trainer.run(lessons, due)
+            progress.steps += history.steps
+            progress.loss += sum(self.crew.gather(sum(sum(losses.values()) for losses in history.losses)))
+            if not history.stopped:
+                break
+            self._save(progress)
+        if history.diverged or not math.isfinite(
+            (examined := self.crew.leaders(self.examine() if self.crew.leads else (0.0, "", 0.0)))[0]
+        ):
+            return False
+        epoch = Epoch(number, progress.loss / max(progress.steps, 1), *examined, time.monotonic() - started)
+        if all(epoch.held_out_loss < earlier.held_out_loss for earlier in progress.epochs):
+            self._best, progress.best_epoch = _copied(self.pupil), number
+        self.report(epoch, (self.epochs - number) * epoch.seconds * total / max(total - resumed, 1))
+        progress.epochs.append(epoch)
+        progress.steps, progress.loss = 0, 0.0
+        if epoch.seconds > CHECKPOINT_SECONDS / 30:
+            self._save(progress)
+        return True
+
+    def _save(self, progress: Progress) -> None:
+        if self.checkpoint and self.crew.leads:
+            parts = {"pupil": self.pupil.state_dict(), "trainer": self.trainer.tensors(), "best": self._best}
+            checkpoint.write(self.checkpoint, progress, parts)
+        self._saved_at, self._saved_step = time.monotonic(), self.trainer.step

@@ -1,0 +1,56 @@
+"""The teacher's answers, each computed once where memory allows."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lissom.data.batch import Batch
+from lissom.distilling.feeds import Step
+from lissom.distilling.parties import Party, size_of, tapped
+from lissom.runtime.workload import has_fast_bf16
+
+MAX_REMEMBERED_BYTES = 1_000_000_000
+_BYTES_AN_ENTRY = 300
+# Below this many parameters, casting costs more than bf16 gains.
+_MIXED_FROM = 1_000_000
+
+
+def gains_from_bf16(party: Party, device: str) -> bool:
+    return has_fast_bf16(device) and size_of(party.module)[0] >= _MIXED_FROM
+
+
+def placed(batch: Batch, device: str) -> Batch:
+    return {name: x.to(device) for name, x in batch.items()}
+
+
+class Teacher:
+    """It gives its outputs, and then those of its `hidden` modules, each with a row for every input."""
+
+    def __init__(self, party: Party, hidden: Sequence[str], device: str) -> None:
+        self.party, self._hidden, self._device = party, hidden, device
+        self._bf16, self._room = gains_from_bf16(party, device), MAX_REMEMBERED_BYTES
+        self._answers: dict[Hashable, tuple[np.ndarray, ...]] = {}
+
+    @torch.no_grad()
+    def run(self, batch: Batch) -> list[Tensor]:
+        autocast = torch.autocast(torch.device(self._device).type, torch.bfloat16, enabled=self._bf16)
+        with autocast, tapped(self.party, self._hidden) as states:
+            outputs = self.party.module(**placed(batch, self._device))
+        return [x.float() for x in (outputs, *states)]
+
+    def answer(self, step: Step, remember: bool) -> list[Tensor]:
+        """Rounding depends on the batch, so an answer, once kept, is the one that is always given."""
+        known = [self._answers.get(key) for key in step.keys]
+        if None in known:
+            fresh = self.run(step.teacher)
+            if not (remember and self._room > 0) and not any(known):
+                return fresh
+            for place, row in enumerate(zip(*(x.numpy(force=True) for x in fresh), strict=True)):
+                if known[place] is None:
+                    known[place] = row
+                    if remember and self._room > 0:
+                        self._answers[step.keys[place]] = row
+            self._room -= remember * (sum(x.nbytes for x in fresh) + len(known) * _BYTES_AN_ENTRY)
+        return [torch.from_numpy(np.array(rows)).to(self._device) for rows in zip(*known, strict=True)]

@@ -1,0 +1,67 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+from dataclasses import asdict
+
+import launched
+import pandas as pd
+import torch
+import toys
+from safetensors.torch import load_file
+
+from lissom.runtime.backends import PYTORCH
+from lissom.slimming import recovery, width
+from lissom.slimming.causal import healing
+from lissom.slimming.plan import Plan, Round, Shape
+
+
+def test_two_processes_give_one_processs_results(tmp_path, monkeypatch):
+    for module in (recovery, healing):
+        monkeypatch.setattr(module, "has_fast_bf16", module.has_fast_bf16)
+    toys.saved_decoder("mixtral", tmp_path / "mixture")
+    outline = {"layers": [0, 1, 2, 3], "heads": 4, "neurons": 0, "experts": 5}
+    (tmp_path / "language.json").write_text(
+        json.dumps({"outline": outline, "tokens": [900] * 4, "steps": 8, "taken": 8, "seed": 0})
+    )
+    shape = Shape.of(
+        width.cut(toys.encoder(), {"blocks.1.mlp": range(24), "blocks.2.attention": [0, 1]}).spec
+    )
+    (tmp_path / "encoder.json").write_text(
+        json.dumps(asdict(Plan((Round(shape, 8, 8),), False, 0, 81, PYTORCH)))
+    )
+    launched.work(tmp_path, one := tmp_path / "one")
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    subprocess.run(
+        [*launch, launched.__file__, tmp_path, two := tmp_path / "two"],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        check=True,
+        timeout=300,
+    )
+
+    assert sorted(path.name for path in two.iterdir()) == ["encoder", "inspection", "language", "student"]
+    assert json.loads((two / "student" / "summary.json").read_text())["options"]["processes"] == 2
+    assert json.loads((two / "language" / "summary.json").read_text())["plan"]["taken"] == 8
+    assert "of the heads" in json.loads((two / "encoder" / "summary.json").read_text())["description"]
+    for name in ("student", "language", "encoder"):
+        alone, together = (load_file(folder / name / "model.safetensors") for folder in (one, two))
+        # A key's bias has no true gradient, so Adam follows its rounding.
+        compared = [key for key in alone if not key.endswith(("attention.up.bias", "probe.outputs"))]
+        torch.testing.assert_close(
+            *({key: side[key] for key in compared} for side in (alone, together)), atol=1e-5, rtol=0
+        )
+    for table in ("heads", "experts", "differences", "drivers"):
+        pd.testing.assert_frame_equal(
+            *(pd.read_csv(folder / "inspection" / f"{table}.csv") for folder in (one, two)), rtol=1e-4
+        )
