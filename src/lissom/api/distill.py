@@ -113,7 +113,7 @@ def distill(
                 return None  # type: ignore[return-value]
 
             announce("Saving, reloading and checking")
-            provenance = {
+            provenance: dict[str, Any] = {
                 "teacher": master.name,
                 "model": pupil.name,
                 "revision": pupil.revision,

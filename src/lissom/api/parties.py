@@ -19,8 +19,8 @@ from lissom.nn import Encoder
 
 
 def _is_upstream(model: object) -> bool:
-    """Whether timm and transformers, which take seconds to import, have anything to say about it."""
-    return not isinstance(model, nn.Module) or hasattr(model, "main_input_name")
+    """Whether transformers, which takes seconds to import, has anything to say about it."""
+    return not isinstance(model, nn.Module) or "transformers" in type(model).__module__
 
 
 def _language_model(model: object, overrides: Overrides, device: str, trained: bool) -> Party | None:
@@ -72,17 +72,17 @@ def open_teacher(model: Any, overrides: Overrides, device: str) -> Party:
     """A copy that shares the user's tensors and never writes to them, or one of lissom's own."""
     if party := _language_model(model, overrides, device, trained=False):
         return party
-    if isinstance(model, nn.Module) and not hasattr(model, "encode"):
-        found = foreign.described(
-            sharing_tensors(model).eval().to(device, torch.float32), overrides.tokenizer
-        )
-        return _of_foreign(found, overrides)
     try:
-        original = open_original(model, overrides)
+        original = open_original(model, overrides) if _is_upstream(model) else None
     except UnsupportedError:
-        party = _of_foreign(foreign.load(model, overrides.revision, overrides.tokenizer), overrides)
-        party.module.to(device)
-        return party
+        original = None
+    if original is None:
+        if isinstance(model, nn.Module):
+            found = foreign.described(sharing_tensors(model).eval().float(), overrides.tokenizer)
+        else:
+            found = foreign.load(model, overrides.revision, overrides.tokenizer)
+        found.model.to(device)
+        return _of_foreign(found, overrides)
     root = original.anatomy.model
     module = copy.deepcopy(root.dequantised()) if isinstance(root, Encoder) else Upstream(original.anatomy)
     root = module if isinstance(module, Encoder) else getattr(root, "body", root)

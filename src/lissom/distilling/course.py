@@ -16,7 +16,8 @@ from lissom.data import folders, splits
 from lissom.data.documents import DocumentPreprocessing
 from lissom.data.pool import Preprocessing
 from lissom.data.sources import Source
-from lissom.distilling.feeds import Decoded, Feed, Indexed, Loaded, Tensors
+from lissom.distilling.feeds import Decoded, Feed, Indexed, Tensors
+from lissom.distilling.loaders import Fixed, Loaded
 from lissom.errors import DataError, OptionError
 from lissom.results import DataUse
 from lissom.runtime.model import source_for
@@ -54,8 +55,8 @@ class Intake:
         if isinstance(data, str | os.PathLike) and (folder := Path(data).expanduser()).is_dir():
             data, beside = folders.train_and_check(folder) or (folder, None)
             eval_data = beside if eval_data is None else eval_data
-        feed, check = self._feed(data), None if eval_data is None else self._feed(eval_data)
-        check = check.taken(None) if isinstance(check, Loaded) else check
+        feed, given = self._feed(data), None if eval_data is None else self._feed(eval_data)
+        check = given.taken(None) if isinstance(given, Loaded) else given
         return self._of_indexed(feed, check) if isinstance(feed, Indexed) else self._of_loader(feed, check)
 
     def _feed(self, data: Any) -> Indexed | Loaded:
@@ -88,91 +89,66 @@ class Intake:
             np.clip(2 ** round(np.log2(inputs / 200)), 32, 32 if isinstance(feed, Decoded) else 256)
         )
 
-    def _of_indexed(self, feed: Indexed, check: Feed | None) -> Course:
-        distinct = len(feed.rows)
-        taken = (
-            set(check.digests)
-            if isinstance(check, Indexed)
-            else {key for step in check.steps(0) for key in step.keys}
-            if check
-            else set()
-        )
+    def _of_indexed(self, feed: Indexed, check: Indexed | Fixed | None) -> Course:
+        taken = set(check.contents if check else ())
         rows = np.array([row for row in feed.rows if feed.digests[row] not in taken], int)
         held = _held_out(min(len(rows), self.limit or len(rows)))
         rows = rows[splits.draw(_strata(feed.labels[rows]), self.limit, self.seed)]
         # Dealt in turn, so that the two are alike.
         select, rest = (rows[:held], rows[held:]) if check else (rows[: 2 * held : 2], rows[2 * held :])
         check = check or replace(feed, rows=np.sort(rows[1 : 2 * held : 2]))
-        reader = feed.readers[0] if isinstance(feed, Decoded) else None
+        reader, found = feed.readers[0] if isinstance(feed, Decoded) else None, len(feed.labels)
         broken, truncated = (reader.unreadable, reader.truncated) if reader else ({}, 0)
         use = DataUse(
-            len(rest),
-            held,
-            check.inputs,
-            len(feed.labels),
-            len(feed.labels) - distinct - len(broken),
-            truncated,
-            broken,
+            len(rest), held, check.inputs, found, found - feed.inputs - len(broken), truncated, broken
         )
-        fingerprint = hashlib.sha256(b"".join(feed.digests) + repr(feed.labels.tolist()).encode()).hexdigest()
-        size = self._batch_size(len(rest), feed)
+        train, selecting = (replace(feed, rows=np.sort(part)) for part in (rest, select))
         return Course(
-            replace(feed, rows=np.sort(rest)),
-            replace(feed, rows=np.sort(select)),
+            train,
+            selecting,
             check,
-            size,
+            self._batch_size(len(rest), feed),
             use,
-            fingerprint,
+            _fingerprint(feed.digests, feed.labels.tolist()),
             [],
         )
 
-    def _of_loader(self, feed: Any, check: Feed | None) -> Course:
+    def _of_loader(self, feed: Loaded, check: Indexed | Fixed | None) -> Course:
         loader, notes = feed.loader, []
         if self.limit:
             raise OptionError("limit does not apply to a loader or a data set of tensors; give a Subset")
-        if (plain := _plain_sampling(loader)) is not None:
+        if settings := _plain_sampling(loader):
             # By index, which holds however its inputs are augmented.
-            order, held = (
-                np.random.default_rng(self.seed).permutation(len(loader.dataset)),
-                _held_out(len(loader.dataset)),
-            )
-            parts = np.split(order, [held, held if check else 2 * held])
-            select, own_check, train = (
-                replace(
-                    feed,
-                    loader=DataLoader(Subset(loader.dataset, part.tolist()), shuffle=place == 2, **plain),
-                    excluded=set(),
-                )
-                for place, part in enumerate(parts)
-            )
-            select, check, train.inputs = select.taken(None), check or own_check.taken(None), len(parts[2])
+            order = np.random.default_rng(self.seed).permutation(len(loader.dataset))
+            held = _held_out(len(order))
+
+            def part(rows: np.ndarray, shuffle: bool = False) -> Loaded:
+                own = DataLoader(Subset(loader.dataset, rows.tolist()), shuffle=shuffle, **settings)
+                return replace(feed, loader=own, excluded=set(), inputs=len(rows))
+
+            select, train = part(order[:held]).taken(None), part(order[held if check else 2 * held :], True)
+            check = check or part(order[held : 2 * held]).taken(None)
         else:
             total = sum(len(step.keys) for step in feed.steps(0))
-            select, train = feed.taken(held := _held_out(total)), feed
-            check = check or feed.taken(held)
-            if (inputs := total - len(feed.excluded)) < 2 or not check.inputs:
-                raise DataError(
-                    "the loader's batches are too few to hold some out; "
-                    "give smaller ones, and a loader that can be read again"
+            select = feed.taken(_held_out(total))
+            if not check:
+                check = feed.taken(_held_out(total))
+                notes.append(
+                    "Held-out inputs were known by their content: if the loader augments, give eval_data."
                 )
-            train.inputs = inputs
-            notes.append(
-                "Held-out inputs were known by their content: "
-                "if the loader augments, give eval_data for the check."
-            )
-        held_keys = [
-            key
-            for one in (select, check)
-            for key in (
-                one.digests if isinstance(one, Indexed) else [k for s in one.steps(0) for k in s.keys]
-            )
-        ]
-        train.excluded |= set(held_keys)
-        use = DataUse(
-            train.inputs, select.inputs, check.inputs, train.inputs + select.inputs + check.inputs, 0, 0, {}
-        )
-        fingerprint = hashlib.sha256(b"".join(held_keys) + bytes(str(train.inputs), "ascii")).hexdigest()
+            train = replace(feed, inputs=total - len(feed.excluded))
+            if train.inputs < 2 or not check.inputs:
+                raise DataError(
+                    "the loader gives too few batches to hold some out; give smaller ones, in every epoch"
+                )
+        train.excluded |= {*select.contents, *check.contents}
+        sizes = train.inputs, select.inputs, check.inputs
+        use, fingerprint = DataUse(*sizes, sum(sizes), 0, 0, {}), _fingerprint(select.contents, sizes)
         return Course(train, select, check, loader.batch_size or 64, use, fingerprint, notes)
+
+
+def _fingerprint(contents: list[bytes], labels: object) -> str:
+    return hashlib.sha256(b"".join(contents) + repr(labels).encode()).hexdigest()
 
 
 def _held_out(inputs: int) -> int:
@@ -201,7 +177,7 @@ def _gives_tensors(data: Any, any_type: bool) -> bool:
     else:
         return False
     first = first[0] if isinstance(first, tuple | list) and first else first
-    values = first.values() if isinstance(first, Mapping) else [first]
+    values: Any = first.values() if isinstance(first, Mapping) else [first]
     if (
         isinstance(data, DataLoader)
         and isinstance(first, Mapping)

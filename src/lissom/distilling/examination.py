@@ -1,6 +1,6 @@
 """Scoring a student against its teacher, on inputs that it was not trained on."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,8 +13,6 @@ from lissom.distilling.feeds import Step
 from lissom.quality.judges import judge_of
 from lissom.quality.language import FluencyTally
 from lissom.results import Fluency, Quality, Task
-
-Outputs = Callable[[Step], Tensor]
 
 
 @dataclass(frozen=True)
@@ -31,9 +29,11 @@ class Examiner:
             for step, ours, theirs in answers:
                 tally.add(*_on(step.student, ours), [(ours, theirs)])
             return tally.fluency()
-        rows = [(step.labels, ours.float().cpu(), theirs.float().cpu()) for step, ours, theirs in answers]
-        named: Sequence = [label if self.labelled else None for labels, _, _ in rows for label in labels]
-        ours, theirs = (torch.cat([row[side] for row in rows]) for side in (1, 2))
+        steps, *sides = zip(
+            *((step.labels, a.float().cpu(), b.float().cpu()) for step, a, b in answers), strict=True
+        )
+        named = [label if self.labelled else None for labels in steps for label in labels]
+        ours, theirs = map(torch.cat, sides)
         if self.task in ("classes", "multi-label", "regression"):
             ours, theirs = ours.flatten(0, -2), theirs.flatten(0, -2)
         classes, labels = match_labels(

@@ -1,12 +1,11 @@
 """DATA as steps: what the teacher and the student each see, the same for the same seed and epoch."""
 
 import hashlib
-import random
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from itertools import count, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from lissom.data.batch import Batch, batch_size
 from lissom.data.documents import DocumentPreprocessing
 from lissom.data.images import ImagePreprocessing
 from lissom.data.pool import Preprocessing, Reader, decode, nothing_readable
-from lissom.data.sources import Example, Label, Source, label_of
+from lissom.data.sources import Example, Label, label_of
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import DataError, UnreadableError
 from lissom.training.crew import SOLO, Crew
@@ -36,12 +35,12 @@ class Step:
     teacher: Batch
     student: Batch
     labels: Sequence[Label]
-    keys: Sequence[Hashable]
+    keys: Sequence[Any]
     share: float = 1.0
 
 
 def digest(array: np.ndarray) -> bytes:
-    return hashlib.sha256(np.ascontiguousarray(array)).digest()
+    return hashlib.sha256(array.tobytes()).digest()
 
 
 class Feed(ABC):
@@ -71,6 +70,10 @@ class Indexed(Feed):
     @property
     def inputs(self) -> int:  # type: ignore[override]
         return len(self.rows)
+
+    @property
+    def contents(self) -> list[bytes]:
+        return [self.digests[row] for row in self.rows]
 
     def step_count(self, size: int) -> int:
         return -(-len(self.rows) // size)
@@ -226,106 +229,6 @@ class Decoded(Indexed):
                     yield ready.result()
             if waiting:
                 yield waiting.result()
-
-
-@dataclass
-class Fixed(Feed):
-    """Batches that were taken from a loader."""
-
-    held: list[Step]
-
-    @property
-    def inputs(self) -> int:  # type: ignore[override]
-        return sum(len(step.keys) for step in self.held)
-
-    def step_count(self, size: int) -> int:
-        return len(self.held)
-
-    def steps(self, size: int, epoch: int | None = None, crew: Crew = SOLO) -> Iterator[Step]:
-        return iter(self.held)
-
-
-@dataclass
-class Loaded(Feed):
-    """The user's own batches, read again in each epoch. They may be shuffled and augmented at random.
-
-    So an input is known only by its content, and those whose digests are `excluded` are left out.
-    """
-
-    loader: Iterable[Any]
-    class_names: list[str] | None
-    seed: int
-    excluded: set[Hashable] = field(default_factory=set)
-    inputs: int = 0
-
-    def step_count(self, size: int) -> int:
-        if hasattr(self.loader, "__len__") and hasattr(getattr(self.loader, "dataset", ()), "__len__"):
-            return len(self.loader)  # type: ignore[arg-type]
-        return sum(1 for _ in self._batches(None))
-
-    def _batches(self, epoch: int | None) -> Iterator[Any]:
-        """Every generator that a loader might draw from is seeded for each batch, whatever ran in between."""
-        batches = None
-        for number in count():
-            seed = int(
-                np.random.SeedSequence([self.seed, 0 if epoch is None else epoch + 1, number]).generate_state(
-                    1
-                )[0]
-            )
-            for seeded in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-                seeded(seed)
-            if batches is None:
-                if generator := getattr(self.loader, "generator", None):
-                    generator.manual_seed(seed)
-                batches = iter(self.loader)
-            if (batch := next(batches, None)) is None:
-                return
-            yield batch
-
-    def steps(self, size: int, epoch: int | None = None, crew: Crew = SOLO) -> Iterator[Step]:
-        for raw in self._batches(epoch):
-            batch, labels = tensors_of(raw)
-            keys = [
-                b"".join(map(digest, row)) for row in zip(*(x.numpy() for x in batch.values()), strict=True)
-            ]
-            if kept := [row for row, key in enumerate(keys) if key not in self.excluded]:
-                own, share = crew.part(np.ones(len(kept)))
-                rows = np.array(kept)[own].tolist()
-                batch = {name: x[rows] for name, x in batch.items()}
-                named = [None if labels is None else label_of(labels[row], self.class_names) for row in rows]
-                yield Step(batch, batch, named, [keys[row] for row in rows], share)
-
-    def taken(self, inputs: int | None) -> Fixed:
-        """Its first batches, up to this many inputs, which it will not give again."""
-        held: list[Step] = []
-        for step in self.steps(0):
-            held.append(step)
-            if inputs and sum(len(one.keys) for one in held) >= inputs:
-                break
-        self.excluded |= {key for step in held for key in step.keys}
-        return Fixed(held)
-
-
-def tensors_of(raw: Any) -> tuple[Batch, Any]:
-    """A loader's batch, as the model's arguments and the labels."""
-    inputs, labels = (
-        (raw[0], raw[1] if len(raw) > 1 else None) if isinstance(raw, tuple | list) else (raw, None)
-    )
-    if isinstance(inputs, Mapping) and "input_ids" in inputs:
-        ids, labels = inputs["input_ids"], inputs.get("label", inputs.get("labels", labels))
-        if "token_type_ids" in inputs and inputs["token_type_ids"].any():
-            raise DataError("token_type_ids mark a pair of texts, which is not supported; give single texts")
-        batch = {"input_ids": ids, "attention_mask": inputs.get("attention_mask", torch.ones_like(ids))}
-    elif isinstance(inputs, Mapping):
-        pixels, labels = Source().parts(inputs)
-        batch = {"pixel_values": pixels}
-    else:
-        batch = {"pixel_values": inputs}
-    batch = {
-        name: x.detach().to("cpu", torch.float32 if x.is_floating_point() else torch.int64)
-        for name, x in batch.items()
-    }
-    return batch, labels.tolist() if isinstance(labels, Tensor) else labels
 
 
 def first_inputs(feed: Feed, size: int, most: int) -> Iterator[Step]:

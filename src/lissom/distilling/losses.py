@@ -33,10 +33,7 @@ class Pupil(nn.Module):
             return [finished(self.party, batch, self.student(**batch)).float()]
         with tapped(self.party, self.hidden) as states:
             outputs = finished(self.party, batch, self.student(**batch))
-        projected = [
-            project(state.to(project.weight.dtype))
-            for project, state in zip(self.projections, states, strict=True)
-        ]
+        projected = [project(state.float()) for project, state in zip(self.projections, states, strict=True)]
         return [x.float() for x in (outputs, *projected)]
 
 
@@ -52,8 +49,8 @@ def _matching(task: Task, temperature: float, spread: float) -> LossTerm:
         if task == "classes":
             return softened_divergence(ours, theirs, temperature)
         if task == "multi-label":
-            both = (torch.stack([side, torch.zeros_like(side)], -1) for side in (ours, theirs))
-            return ours.shape[-1] * softened_divergence(*both, temperature)  # type: ignore[call-arg]
+            yes_or_no = [functional.pad(side[..., None], (0, 1)) for side in (ours, theirs)]
+            return ours.shape[-1] * softened_divergence(yes_or_no[0], yes_or_no[1], temperature)
         error = functional.mse_loss(ours, theirs) / spread
         return (
             error

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -100,7 +101,7 @@ def fitted_head(features: Tensor, targets: Tensor) -> nn.Linear:
     gram = centred.T @ centred
     ridge = _HEAD_RIDGE * max(1, len(gram) / len(features)) * gram.diagonal().mean() + 1e-12
     weight = torch.linalg.solve(gram + ridge * torch.eye(len(gram), device=gram.device), centred.T @ targets)
-    linear = nn.Linear(*weight.shape, device=weight.device)
+    linear = nn.Linear(len(weight), weight.shape[1], device=weight.device)
     linear.load_state_dict({"weight": weight.T, "bias": targets.mean(0) - features.mean(0) @ weight})
     return linear
 
@@ -115,7 +116,7 @@ def tapped(party: Party, names: Sequence[str]) -> Iterator[list[Tensor]]:
             f"{some([name for name in modules if name][:3])}"
         )
 
-    def keep(place: int, output: Any) -> None:
+    def keep(place: int, _: nn.Module, __: object, output: Any) -> None:
         while not isinstance(output, Tensor):
             output = next(iter(output.values() if isinstance(output, Mapping) else output))
         # Maps of convolutions have their channels first.
@@ -127,9 +128,7 @@ def tapped(party: Party, names: Sequence[str]) -> Iterator[list[Tensor]]:
 
     with ExitStack() as hooks:
         for place, name in enumerate(names):
-            hooks.enter_context(
-                modules[name].register_forward_hook(lambda _, __, output, place=place: keep(place, output))
-            )  # type: ignore[misc]
+            hooks.enter_context(modules[name].register_forward_hook(partial(keep, place)))
         yield seen
     if silent := [name for name, output in zip(names, seen, strict=True) if output is None]:
         raise OptionError(f"{party.name} never ran {some(silent)}; name a module that it calls")

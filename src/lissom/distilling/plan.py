@@ -61,6 +61,14 @@ class Wishes:
     def optimiser(self) -> Optimiser:
         return OPTIMISERS[self.optimizer.lower()] if isinstance(self.optimizer, str) else self.optimizer
 
+    @property
+    def optimiser_name(self) -> str:
+        return (
+            self.optimizer
+            if isinstance(self.optimizer, str)
+            else getattr(self.optimizer, "__name__", "custom")
+        )
+
     def epochs_for(self, student: Party) -> int:
         return self.epochs or (3 if student.decoder else 12)
 

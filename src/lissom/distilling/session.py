@@ -1,8 +1,9 @@
 """From two models and a course to a trained student."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,12 +19,12 @@ from lissom.distilling.parties import Party, finished, fitted_head, tapped
 from lissom.distilling.plan import MATCHES, Wishes
 from lissom.distilling.schooling import Schooling
 from lissom.distilling.teaching import Teacher, gains_from_bf16, placed
-from lissom.errors import DataError, ModelError, OptionError
+from lissom.errors import ModelError, OptionError
 from lissom.families import parts
 from lissom.families.foreign import Adapted
 from lissom.results import Epoch, Task
 from lissom.training.crew import Crew
-from lissom.training.loop import Lesson, Recipe, Trainer
+from lissom.training.loop import Lesson, LossTerm, Recipe, Trainer
 
 _HEAD_INPUTS = 1000
 
@@ -59,103 +60,101 @@ class Session:
             raise ModelError(
                 "the student has no parameter that requires a gradient; unfreeze some, or give another"
             )
-        sample = finished(
-            self.teacher,
-            placed(first.teacher, self.device),
-            self.teacher.trial("teacher", placed(first.teacher, self.device)),
+        task, sample = self._settle_task(first)
+        self._teacher, self._examining = (
+            Teacher(self.teacher, [own for _, own in wishes.pairs], self.device) for _ in range(2)
         )
-        if not sample.isfinite().all():
-            raise ModelError("the teacher's outputs are not finite; check its weights and its inputs")
-        if sample.ndim < 2:
-            raise ModelError(
-                f"the teacher gives shape {tuple(sample.shape)}; give a row of outputs for each input"
-            )
-        task = MATCHES[wishes.match] if wishes.match else self.teacher.task or parts.task_of(sample.shape[-1])
-        named = 0 if task in ("embedding", "tokens") else sample.shape[-1]
-        classes = self.teacher.classes if len(self.teacher.classes or ()) == named else None
-        self._classes = classes or Classes.named(map(str, range(0 if self.teacher.decoder else named)))
-        if wishes.label_weight and (task != "classes" or sample.ndim > 2 or self.teacher.decoder):
-            raise OptionError("--label-weight is for single-label classifiers; drop it")
-        if wishes.label_weight and not (self.labelled and any(label is not None for label in first.labels)):
-            raise DataError("--label-weight needs labels, and the data has none; drop it, or give some")
-        if task == "classes" and self.labelled and sample.ndim == 2 and not self.teacher.decoder:
-            self._classes.match([*dict.fromkeys(getattr(course.train, "labels", first.labels))])
-
-        self._teacher = Teacher(self.teacher, [theirs for _, theirs in wishes.pairs], self.device)
-        student = self.student = replace(self._fitted(first, sample, task), task=task, classes=self._classes)
-        ours = [own for own, _ in wishes.pairs]
-        with tapped(student, ours) as states:
-            student.trial("student", placed(first.student, self.device))
-        theirs = self._teacher.run(first.teacher)[1:] if ours else []
-        if any(len(state) != len(first.keys) for state in (*states, *theirs)):
-            raise OptionError("--hidden needs modules that give a row for each input, as whole blocks do")
-        pupil = Pupil(
-            student, ours, [(a.shape[2], b.shape[2]) for a, b in zip(states, theirs, strict=True)]
-        ).to(self.device)
+        student = replace(self._fitted(first, sample, task), task=task, classes=self._classes)
+        pupil, examiner = (
+            self._pupil(student, first),
+            Examiner(task, self._classes, bool(student.decoder), self.labelled),
+        )
 
         epochs, rate, temperature = (
             wishes.epochs_for(student),
             wishes.rate_for(student),
             wishes.temperature_for(student),
         )
-        terms = terms_for(task, temperature, wishes.label_weight, bool(ours), sample.float())
+        terms = terms_for(task, temperature, wishes.label_weight, bool(wishes.pairs), sample.float())
         steps = epochs * course.train.step_count(course.batch_size)
-        trainer = Trainer(
-            pupil,
-            terms,
-            Recipe(steps, rate, gains_from_bf16(student, self.device), wishes.optimiser),
-            self.crew,
-        )
-        examiner = Examiner(task, self._classes, bool(self.teacher.decoder), self.labelled)
-        held_out = Teacher(self.teacher, [own for _, own in wishes.pairs], self.device)
-
-        @torch.no_grad()
-        def examine() -> tuple[float, str, float]:
-            total = 0.0
-
-            def answers() -> Iterator[tuple[Step, Tensor, Tensor]]:
-                nonlocal total
-                for step in course.select.steps(course.batch_size):
-                    lesson = self._lesson(step, True, held_out)
-                    outputs = pupil(**lesson.inputs)
-                    total += len(step.keys) * sum(
-                        float(term(outputs, lesson.targets)) for term in terms.values()
-                    )
-                    yield step, outputs[0].nan_to_num(), lesson.targets.outputs
-
-            quality = examiner.assess(answers())
-            return total / course.select.inputs, quality.measure, quality.score
-
-        optimiser = (
-            wishes.optimizer
-            if isinstance(wishes.optimizer, str)
-            else getattr(wishes.optimizer, "__name__", "custom")
-        )
+        recipe = Recipe(steps, rate, gains_from_bf16(student, self.device), wishes.optimiser)
         settings: dict[str, object] = {
             "epochs": epochs,
             "steps": steps,
             "batch_size": course.batch_size,
             "learning_rate": rate,
+            "optimizer": wishes.optimiser_name,
+            "temperature": temperature,
+            "label_weight": wishes.label_weight,
+            "task": task,
+            "hidden": wishes.pairs,
+            "seed": self.seed,
         }
-        settings |= {"optimizer": optimiser, "temperature": temperature, "label_weight": wishes.label_weight}
-        settings |= {"task": task, "hidden": wishes.pairs, "seed": self.seed}
         schooling = Schooling(
-            pupil,
-            trainer,
-            course.train,
-            course.batch_size,
-            epochs,
-            self._lesson,
-            examine,
-            self.crew,
-            self.seed,
-            self.device,
-            checkpoint,
-            self.announce,
-            report,
+            pupil=pupil,
+            trainer=Trainer(pupil, terms, recipe, self.crew),
+            feed=course.train,
+            batch_size=course.batch_size,
+            epochs=epochs,
+            lesson=self._lesson,
+            examine=partial(self._examine, pupil, terms, examiner),
+            crew=self.crew,
+            seed=self.seed,
+            device=self.device,
+            checkpoint=checkpoint,
+            announce=self.announce,
+            report=report,
         )
         progress, notes = schooling.run(self._identity(settings, pupil) if checkpoint else "")
         return Trained(student, examiner, progress, settings, notes)
+
+    def _settle_task(self, first: Step) -> tuple[Task, Tensor]:
+        """What the teacher's outputs are, and some of them. Labels that cannot be used are refused."""
+        teacher, wishes, batch = self.teacher, self.wishes, placed(first.teacher, self.device)
+        sample = finished(teacher, batch, teacher.trial("teacher", batch))
+        if sample.ndim < 2 or not sample.isfinite().all():
+            raise ModelError(
+                "the teacher must give a row of finite outputs for each input; check it, and its inputs"
+            )
+        task = MATCHES[wishes.match] if wishes.match else teacher.task or parts.task_of(sample.shape[-1])
+        named = 0 if task in ("embedding", "tokens") or teacher.decoder else sample.shape[-1]
+        own = teacher.classes if len(teacher.classes or ()) == named else None
+        self._classes = own or Classes.named(map(str, range(named)))
+        labels = dict.fromkeys(getattr(self.course.train, "labels", first.labels) if self.labelled else ())
+        if classifies := task == "classes" and named and sample.ndim == 2:
+            self._classes.match([*labels])
+        if wishes.label_weight and not (classifies and labels.keys() - {None}):
+            raise OptionError("--label-weight needs labels, and a single-label classifier; drop it")
+        return task, sample
+
+    def _pupil(self, student: Party, first: Step) -> Pupil:
+        names = [own for own, _ in self.wishes.pairs]
+        with tapped(student, names) as ours:
+            student.trial("student", placed(first.student, self.device))
+        theirs = self._teacher.run(first.teacher)[1:] if names else []
+        if any(len(state) != len(first.keys) for state in (*ours, *theirs)):
+            raise OptionError("--hidden needs modules that give a row for each input, as whole blocks do")
+        return Pupil(
+            student, names, [(a.shape[2], b.shape[2]) for a, b in zip(ours, theirs, strict=True)]
+        ).to(self.device)
+
+    @torch.no_grad()
+    def _examine(
+        self, pupil: Pupil, terms: Mapping[str, LossTerm], examiner: Examiner
+    ) -> tuple[float, str, float]:
+        select, losses = self.course.select, []
+
+        def answers() -> Iterator[tuple[Step, Tensor, Tensor]]:
+            for step in select.steps(self.course.batch_size):
+                lesson = self._lesson(step, True, self._examining)
+                outputs = pupil(**lesson.inputs)
+                losses.append(
+                    len(step.keys) * sum(float(term(outputs, lesson.targets)) for term in terms.values())
+                )
+                yield step, outputs[0].nan_to_num(), lesson.targets.outputs
+
+        quality = examiner.assess(answers())
+        return sum(losses) / select.inputs, quality.measure, quality.score
 
     def _identity(self, settings: dict[str, object], pupil: Pupil) -> str:
         """A user's student starts from new random weights in each process, so only its shapes count."""

@@ -104,8 +104,8 @@ def layer_of(block: nn.Module, index: int, config: Any) -> Layer:
         return Layer(
             block, attention, None, Mixture(_first(feed, "router", "gate"), feed.experts), norm, window
         )
-    up = (feed.c_fc,) if hasattr(feed, "c_fc") else (feed.gate_proj, feed.up_proj)
-    mlp = Sublayer(norm, up, _first(feed, "down_proj", "c_proj"))
+    gates = (feed.c_fc,) if hasattr(feed, "c_fc") else (feed.gate_proj, feed.up_proj)
+    mlp = Sublayer(norm, gates, _first(feed, "down_proj", "c_proj"))
     return Layer(block, attention, mlp, None, norm, window)
 
 

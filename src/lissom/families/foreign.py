@@ -93,7 +93,7 @@ def described(model: Any, tokenizer: Any = None, place: Any = None, name: str | 
             channels, *size = model.pretrained_cfg.get("input_size", (3, 224, 224))
             size = getattr(getattr(model, "patch_embed", None), "img_size", None) or size
             count, photos = model.num_classes, from_timm.preprocessing(model, channels, tuple(size))
-            task = parts.task_of(count) if count else "embedding"
+            task: Task | None = parts.task_of(count) if count else "embedding"
             return Foreign(model, name, place and place.commit, photos, task, from_timm.classes(model, count))
         from lissom.families import from_transformers
 

@@ -34,7 +34,9 @@ class Outline:
         )
 
     def describe(self, original: "Outline") -> str:
-        pairs = {unit: (getattr(self, unit), getattr(original, unit)) for unit in UNITS}
+        pairs: dict[str, tuple[int, int]] = {
+            unit: (getattr(self, unit), getattr(original, unit)) for unit in UNITS
+        }
         counts = {"layers": (len(self.layers), len(original.layers)), **pairs}
         return (
             ", ".join(f"{now} of {before} {name}" for name, (now, before) in counts.items() if now < before)

@@ -14,4 +14,4 @@ def sharing_tensors(model: nn.Module) -> Any:
     shared = {
         id(tensor): nn.Parameter(tensor.detach(), tensor.is_floating_point()) for tensor in model.parameters()
     }
-    return copy.deepcopy(model, shared)  # type: ignore[arg-type]
+    return copy.deepcopy(model, shared)

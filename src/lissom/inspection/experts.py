@@ -73,7 +73,7 @@ def expert_tables(
     subject: Subject, seen: Observation, routes: Sequence[Route], sizes: dict[int, np.ndarray]
 ) -> Tables:
     """For one data set. `routes` and `sizes` are from a sample of it, if there was one."""
-    experts, layers, pairs, tokens = [], [], [], []
+    experts, layers, pairs, tokens = [], [], [], list[tuple[object, ...]]()
     for layer, mixture in subject.mixtures.items():
         means, (count, chosen) = seen.routes.tally.means(layer), (mixture.count, mixture.chosen)
         use = means["together"].diagonal()  # the share of the tokens that each expert sees

@@ -33,7 +33,7 @@ _FEWEST_DOCUMENTS = 8
 
 
 def _best(table: pd.DataFrame, column: str) -> Any:
-    return table.loc[table[column].idxmax()]
+    return table.iloc[table[column].argmax()]
 
 
 def _about_head(row: Any, does: str, statistic: str) -> Finding:

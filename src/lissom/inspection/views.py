@@ -65,5 +65,6 @@ def maps_of(subject: Subject, item: object, keep: Callable[[int, LayerMaps], Kep
     if isinstance(own := subject.preprocessing, ImagePreprocessing):
         prepared = own.prepare(item)
         return image_maps(subject, own.collate([prepared]), own.picture(prepared), keep)
+    assert isinstance(own, TextPreprocessing)
     text = for_viewing(own)
     return text_maps(subject, text.collate([text.prepare(item)]), text.pieces(item), keep)

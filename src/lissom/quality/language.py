@@ -36,7 +36,7 @@ class NextToken(Harm):
 class FluencyTally:
     """For each text: its summed negative log-likelihood under the model and the original, and its targets."""
 
-    texts: list[tuple[float, float, int]] = field(default_factory=list)
+    texts: list[tuple[float, ...]] = field(default_factory=list)
     divergence: float = 0.0
 
     def add(self, ids: Tensor, mask: Tensor, logits: Iterable[tuple[Tensor, Tensor]]) -> None:

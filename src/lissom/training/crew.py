@@ -88,7 +88,10 @@ class Crew:
 
     def parallel(self, model: nn.Module) -> nn.Module:
         """A model whose gradients are averaged over the processes."""
-        return self.accelerator.prepare(model) if self.accelerator else model
+        if not self.accelerator:
+            return model
+        self.accelerator.free_memory()  # of the model before it
+        return self.accelerator.prepare(model)
 
 
 SOLO = Crew()

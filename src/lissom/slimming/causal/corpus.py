@@ -80,7 +80,9 @@ def _lengths(pool: Pool) -> np.ndarray:
 
 def first_tokens(pool: Pool, tokens: float) -> Pool:
     """The first texts, up to the one that reaches this many tokens; at least two."""
-    return pool.subset(range(min(len(pool), max(2, np.searchsorted(_lengths(pool).cumsum(), tokens) + 1))))
+    return pool.subset(
+        range(min(len(pool), max(2, int(np.searchsorted(_lengths(pool).cumsum(), tokens)) + 1)))
+    )
 
 
 def batches_of(pool: Pool, device: str) -> list[Batch]:

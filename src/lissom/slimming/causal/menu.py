@@ -12,6 +12,7 @@ from lissom.analysis.importance import Usage, measure_usage
 from lissom.data.batch import Batch
 from lissom.data.documents import real
 from lissom.families import outline as outlines
+from lissom.families.anatomy import Sublayer
 from lissom.families.decoder import Decoder
 from lissom.families.outline import UNITS, Outline
 from lissom.quality.language import NextToken
@@ -26,7 +27,7 @@ _TRIED = (0.2, 0.5)
 
 def fisher_scores(decoder: Decoder, batches: list[Batch], seed: int) -> dict[str, Usage]:
     """Of the heads and neurons that could be cut."""
-    sublayers, generator = {}, torch.Generator().manual_seed(seed)
+    sublayers, generator = dict[str, Sublayer](), torch.Generator().manual_seed(seed)
     cuttable = {unit for unit in UNITS if len(outlines.counts_allowed(decoder, unit)) > 1}
     for index, layer in enumerate(decoder.layers):
         own = {"heads": layer.attention, "neurons": layer.mlp}
