@@ -175,7 +175,27 @@ def experts(data: Path, out: Path) -> None:
     ):
         differing = result.differences.groupby(["a", "b"], sort=False)["p"].agg(lambda p: (p <= 0.05).sum())
         print(f"Layers that differ:\n{differing.to_string()}", flush=True)
-    overhead(GRANITE, files[2], 8, attention=False)
+    del three, result
+    overhead(GRANITE, files[2], 8, turns=3, attention=False)
+    direct_count(reviews[0])
+
+
+@torch.no_grad()
+def direct_count(text: str) -> None:
+    model, tokenizer = (
+        kind.from_pretrained(GRANITE)
+        for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
+    )
+    counts = []
+    for layer in model.model.layers:
+        layer.block_sparse_moe.router.register_forward_hook(
+            lambda _, __, out: counts.append(out[2].flatten().bincount(minlength=32))
+        )
+    model(tokenizer(text, return_tensors="pt").input_ids)
+    found = lissom.inspect(
+        model, text=text, no_attention=True, sample=0, tokenizer=tokenizer, **QUIET
+    ).experts["tokens"]
+    print(f"Counts equal the routers' own: {found.tolist() == torch.cat(counts[:24]).tolist()}")
 
 
 CASES = {

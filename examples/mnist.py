@@ -66,9 +66,10 @@ def main(path: str | None = None) -> None:
             targets = teacher(images[rows]).softmax(1)
         return functional.kl_div(outputs.log_softmax(1), targets, reduction="batchmean")
 
+    results = []
     made = {
         plain: seconds(lambda: plain_loop(plain, images, divergence)),
-        distilled: seconds(lambda: lissom.distill(teacher, distilled, images, device="cpu")),
+        distilled: seconds(lambda: results.append(lissom.distill(teacher, distilled, images, device="cpu"))),
     }
 
     @torch.no_grad()
@@ -82,6 +83,10 @@ def main(path: str | None = None) -> None:
         )
         trained = f", trained in {made[model]:.1f} s" if model in made else ""
         print(f"{name:<12}{accuracy:.2%}, {1000 * inference:.0f} ms for the test digits{trained}")
+    print(
+        f"Exporting, tuning and checking it take {seconds(lambda: results[0].model):.1f} s "
+        f"more:\n{results[0]}"
+    )
 
 
 if __name__ == "__main__":

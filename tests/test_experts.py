@@ -127,3 +127,9 @@ def test_an_offloaded_model_routes_alike(tmp_path):
     assert "offloaded" in offloaded.summary["notes"][0]
     pd.testing.assert_frame_equal(whole.experts, offloaded.experts)
     np.testing.assert_allclose(whole.heads["entropy"], offloaded.heads["entropy"], rtol=1e-5)
+
+
+def test_token_ids_lose_their_padding_and_keep_their_separators(tmp_path):
+    ids = torch.tensor([0, 0, 0, 7, 0, 9, 0, 0])
+    result = lissom.inspect(toys.saved_decoder("mixtral", tmp_path), [ids], no_attention=True, **QUIET)
+    assert result.route().tokens == toys.byte_tokenizer().convert_ids_to_tokens([0, 7, 0, 9])

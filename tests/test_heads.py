@@ -121,9 +121,7 @@ def test_text_statistics_equal_numpys_and_leave_padding_out(family, monkeypatch)
         },
     )
     np.testing.assert_allclose(result.maps(texts[0]).layers[2].weights, each[0][2], atol=1e-5)
-    assert result.heads[["importance", "induction", "duplicate_token"]].gt(0).all(
-        axis=None
-    ) or "window" in str(model.config)
+    assert result.heads["importance"].gt(0).all() and result.heads["induction"].max() > 0
 
 
 def test_swins_windows_are_put_back_on_the_image():

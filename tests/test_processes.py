@@ -23,7 +23,7 @@ def test_two_processes_give_one_processs_results(tmp_path, monkeypatch):
     toys.saved_decoder("mixtral", tmp_path / "mixture")
     outline = {"layers": [0, 1, 2, 3], "heads": 4, "neurons": 0, "experts": 5}
     (tmp_path / "language.json").write_text(
-        json.dumps({"outline": outline, "tokens": [900] * 4, "steps": 8, "taken": 8, "seed": 0})
+        json.dumps({"outline": outline, "tokens": [900] * 4, "steps": 40, "taken": 40, "seed": 0})
     )
     shape = Shape.of(
         width.cut(toys.encoder(), {"blocks.1.mlp": range(24), "blocks.2.attention": [0, 1]}).spec
@@ -52,7 +52,7 @@ def test_two_processes_give_one_processs_results(tmp_path, monkeypatch):
 
     assert sorted(path.name for path in two.iterdir()) == ["encoder", "inspection", "language", "student"]
     assert json.loads((two / "student" / "summary.json").read_text())["options"]["processes"] == 2
-    assert json.loads((two / "language" / "summary.json").read_text())["plan"]["taken"] == 8
+    assert json.loads((two / "language" / "summary.json").read_text())["plan"]["taken"] == 40
     assert "of the heads" in json.loads((two / "encoder" / "summary.json").read_text())["description"]
     for name in ("student", "language", "encoder"):
         alone, together = (load_file(folder / name / "model.safetensors") for folder in (one, two))

@@ -208,11 +208,13 @@ def distill(
     student: Annotated[str, Argument(help="A Hub or timm name, a model's folder, or a lissom folder.")],
     data: Annotated[str, Argument(help=DATA_HELP)],
     out: Annotated[str, Option("--out", "-o", help="The folder to write.")],
-    epochs: Annotated[int | None, _option("Training", "Default: 12, or 3 for a language model.")] = None,
+    epochs: Annotated[
+        int | None, _option("Training", "Default: from 12 down to 3 as the data grows.")
+    ] = None,
     learning_rate: Annotated[
         float | None, _option("Training", "Its peak. Default: by the student's size.")
     ] = None,
-    optimizer: Annotated[str | None, _option("Training", "adamw (the default), adam or sgd.")] = None,
+    optimizer: Annotated[str | None, _option("Training", "adamw, muon, adam or sgd.")] = None,
     batch_size: Annotated[int | None, _option("Training", "Inputs in a step, over all processes.")] = None,
     temperature: Annotated[float | None, _option("Training", "Softens both models' answers.")] = None,
     label_weight: Annotated[

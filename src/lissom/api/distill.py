@@ -1,44 +1,67 @@
 """`distill`: train a student of the user's choice."""
 
+import copy
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from lissom.api.load import Overrides, PathLike
 from lissom.api.parties import check_compatible, open_student, open_teacher
-from lissom.api.result import Files, Result, new_files
 from lissom.distilling import checkpoint
 from lissom.distilling.course import Intake
-from lissom.distilling.graduation import final_check, graduate
 from lissom.distilling.plan import Wishes
 from lissom.distilling.schooling import own_randomness
 from lissom.distilling.session import Session
 from lissom.errors import OptionError
-from lissom.report import pages, text
-from lissom.report.progress import log, showing_progress
-from lissom.results import DistilSummary, Epoch
+from lissom.report.progress import log_epoch, showing_progress
+from lissom.results import Epoch
 from lissom.runtime import atomic, folder
-from lissom.runtime.workload import Workload, torch_threads, versions
+from lissom.runtime.workload import Workload, torch_threads
 from lissom.training.crew import joined
+
+if TYPE_CHECKING:
+    from lissom.api.result import Result
 
 KIND = "student"
 own_files = partial(folder.listed_files, KIND)
 
 
-class DistilResult(Result):
-    """`student` is the trained module, and `model` the same once saved and loaded, on its fastest runtime."""
+class DistilResult:
+    """`student` is the trained module.
 
-    def __init__(
-        self, model: Any, student: nn.Module, summary: dict[str, Any], printed: str, files: Files
-    ) -> None:
-        super().__init__(summary, printed, files, own_files)
-        self.model, self.student = model, student
+    It is saved, loaded again and checked when anything else is asked for.
+    """
+
+    def __init__(self, student: nn.Module, finish: Callable[[], tuple[Any, "Result"]]) -> None:
+        self.student, self._finish = student, cache(finish)
+
+    @property
+    def model(self) -> Any:
+        """The saved student, on its fastest runtime."""
+        return self._finish()[0]
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return self._finish()[1].summary
+
+    @property
+    def html(self) -> str:
+        return self._finish()[1].html
+
+    def save(self, directory: PathLike) -> Path:
+        return self._finish()[1].save(directory)
+
+    def __repr__(self) -> str:
+        return repr(self._finish()[1])
+
+    def _repr_html_(self) -> str:
+        return self._finish()[1]._repr_html_()
 
 
 def distill(
@@ -49,7 +72,7 @@ def distill(
     out: PathLike | None = None,
     epochs: int | None = None,
     learning_rate: float | None = None,
-    optimizer: str | Callable[..., torch.optim.Optimizer] = "adamw",
+    optimizer: str | Callable[..., torch.optim.Optimizer] | None = None,
     temperature: float | None = None,
     label_weight: float = 0.0,
     match: str | None = None,
@@ -92,7 +115,7 @@ def distill(
 
         def report(epoch: Epoch, seconds_left: float) -> None:
             if loud:
-                log(text.epoch_line(epoch, seconds_left))
+                log_epoch(epoch, seconds_left)
 
         with showing_progress(loud, chatty=False) as announce, own_randomness(seed, workload.device):
             announce("Loading the models")
@@ -111,45 +134,20 @@ def distill(
             trained = session.run(target and checkpoint.path_for(target), report)
             if not crew.leads:
                 return None  # type: ignore[return-value]
-
-            announce("Saving, reloading and checking")
-            provenance: dict[str, Any] = {
-                "teacher": master.name,
-                "model": pupil.name,
-                "revision": pupil.revision,
-                "seed": seed,
-            }
-            provenance |= {
-                "teacher_revision": master.revision,
-                "data_fingerprint": course.fingerprint,
-                "versions": versions(),
-            }
-            with new_files() as (files, place):
-                sample = next(course.check.steps(course.batch_size)).student
-                saved = graduate(trained.student, master, sample, place, workload, provenance)
-                quality, (first, second, third) = final_check(trained, master, saved, course, workload)
-                summary = DistilSummary(
-                    teacher=first,
-                    student=second,
-                    student_in_pytorch=third,
-                    quality=quality,
-                    epochs=trained.progress.epochs,
-                    best_epoch=trained.progress.best_epoch,
-                    machine=workload.hardware,
-                    preprocessing=str(saved.takes),
-                    data=course.use,
-                    notes=[*trained.notes, *course.notes, *saved.notes, *course.use.notes(saved.takes)],
-                    options=trained.settings
-                    | {"processes": crew.size, "threads": workload.threads, "device": workload.device},
-                    seconds=time.monotonic() - started,
-                )
-                (place / folder.REPORT).write_text(pages.distil_page(summary), "utf-8")
-                listed = folder.write_listing(place, KIND, asdict(summary))
-    if isinstance(student, nn.Module):
-        student.to(home)
-    own = trained.student
+    own, seconds = trained.student, time.monotonic() - started
     module = own.root if pupil.module is own.module else own.module
-    result = DistilResult(saved.model, module, listed, text.distil_text(summary), files)
+    if isinstance(student, nn.Module):
+        # The user may change their module before asking for the saved one.
+        trained = replace(trained, student=copy.deepcopy(own))
+        student.to(home)
+
+    def finish() -> tuple[Any, "Result"]:
+        from lissom.api.student import packaged  # with the exporter, runtimes and charts, which take seconds
+
+        with torch_threads(workload.threads), own_randomness(seed, workload.device):
+            return packaged(trained, master, course, workload, seconds, KIND)
+
+    result = DistilResult(module, finish)
     if target:
         result.save(target)
         checkpoint.path_for(target).unlink(missing_ok=True)

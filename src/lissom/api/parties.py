@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from lissom.api.load import Overrides, is_lissoms, open_original
-from lissom.api.subjects import Reading
 from lissom.distilling.parties import Hidden, Party, encoder_refit, foreign_refit
 from lissom.errors import ModelError, UnsupportedError
 from lissom.families import foreign
@@ -26,7 +25,7 @@ def _is_upstream(model: object) -> bool:
 def _language_model(model: object, overrides: Overrides, device: str, trained: bool) -> Party | None:
     if not _is_upstream(model):
         return None
-    from lissom.api.subjects import find_language_model
+    from lissom.api.subjects import Reading, find_language_model
     from lissom.families.decoder import Decoder
 
     if not (language := find_language_model(model, overrides)):

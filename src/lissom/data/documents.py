@@ -33,6 +33,12 @@ class DocumentPreprocessing(TextPreprocessing):
         # A chat template writes its own.
         return self.special_tokens and not self.chat
 
+    def _unpadded(self, ids: np.ndarray) -> np.ndarray:
+        """Only at the ends: the token that pads often also starts a document, or ends a turn within it."""
+        if not len(written := np.flatnonzero(ids != self.pad_id)):
+            return ids[:0]
+        return ids[max(0, written[0] - (self.start_id == self.pad_id)) : written[-1] + 1]
+
     def framing(self) -> tuple[list[int], list[int]]:
         return [] if self.start_id is None else [self.start_id], []
 

@@ -68,6 +68,9 @@ class TextPreprocessing:
         """Whether the tokenizer adds its special tokens."""
         return True
 
+    def _unpadded(self, ids: np.ndarray) -> np.ndarray:
+        return ids[ids != self.pad_id]
+
     def prepare(self, item: object) -> np.ndarray:
         """A text, or its padded token ids -> ids (length,), over `max_length` if it is to be cut."""
         if isinstance(item, str):
@@ -82,7 +85,7 @@ class TextPreprocessing:
         ids = item.numpy(force=True) if isinstance(item, torch.Tensor) else np.asarray(item)
         if ids.ndim != 1 or ids.dtype.kind not in "iu":
             raise DataError(f"an input is a {type(item).__name__}, and the model takes text; give strings")
-        ids = ids[ids != self.pad_id]
+        ids = self._unpadded(ids)
         self.arguments(ids[None, : self.max_length])
         return ids.astype(np.int32)
 

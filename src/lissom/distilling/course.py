@@ -86,7 +86,7 @@ class Intake:
         if isinstance(feed, Decoded) and isinstance(self.teacher, DocumentPreprocessing):
             return self.batch_size or int(np.clip(512 // np.percentile(feed.lengths[feed.rows], 75), 1, 32))
         return self.batch_size or int(
-            np.clip(2 ** round(np.log2(inputs / 200)), 32, 32 if isinstance(feed, Decoded) else 256)
+            np.clip(2 ** round(np.log2(inputs / 120)), 32, 32 if isinstance(feed, Decoded) else 512)
         )
 
     def _of_indexed(self, feed: Indexed, check: Indexed | Fixed | None) -> Course:

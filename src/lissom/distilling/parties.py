@@ -139,3 +139,10 @@ def size_of(module: nn.Module) -> tuple[int, int]:
     return sum(x.numel() for x in module.parameters()), int(
         np.sum([x.nbytes for x in (*module.parameters(), *module.buffers())])
     )
+
+
+def prefer_channels_last(party: Party) -> None:
+    """Deep convolutional networks run far faster so. A user's own class may view its maps, and break."""
+    convolutions = sum(isinstance(part, nn.Conv2d) for part in party.module.modules())
+    if party.pretrained and convolutions > 8:
+        party.module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -15,11 +15,26 @@ from lissom.errors import OptionError
 from lissom.results import Task
 from lissom.training.loop import Optimiser
 
+_ADAMW = partial(torch.optim.AdamW, betas=(0.9, 0.99), weight_decay=0.02, fused=True)
+_MUON = partial(torch.optim.Muon, weight_decay=0.02, momentum=0.9, ns_steps=4, adjust_lr_fn="match_rms_adamw")
+
+
+def _muon(groups: list[dict[str, Any]], lr: float) -> list[torch.optim.Optimizer]:
+    """For the wide matrices, with AdamW for the rest. From random weights it needs half the epochs."""
+    (group,) = groups
+    wide = {tensor: tensor.ndim == 2 and min(tensor.shape) >= 32 for tensor in group["params"]}
+    shares = ((_MUON, [x for x in wide if wide[x]]), (_ADAMW, [x for x in wide if not wide[x]]))
+    return [make([group | {"params": own}], lr=lr) for make, own in shares if own]
+
+
 OPTIMISERS: dict[str, Optimiser] = {
-    "adamw": partial(torch.optim.AdamW, betas=(0.9, 0.99), weight_decay=0.02, fused=True),
+    "adamw": _ADAMW,
+    "muon": _muon,
     "adam": partial(torch.optim.Adam, fused=True),
     "sgd": partial(torch.optim.SGD, momentum=0.9, nesterov=True),
 }
+# Each one's best rate, as a multiple of Adam's.
+_RATE_FACTORS = {"muon": 3, "sgd": 30}
 MATCHES: dict[str, Task] = {"logits": "classes", "embedding": "embedding", "values": "regression"}
 
 
@@ -27,7 +42,7 @@ MATCHES: dict[str, Task] = {"logits": "classes", "embedding": "embedding", "valu
 class Wishes:
     epochs: int | None = None
     learning_rate: float | None = None
-    optimizer: str | Callable[..., torch.optim.Optimizer] = "adamw"
+    optimizer: str | Callable[..., torch.optim.Optimizer] | None = None
     temperature: float | None = None
     label_weight: float = 0.0
     match: str | None = None
@@ -57,20 +72,15 @@ class Wishes:
             else [pair.split("=") for pair in self.hidden]
         )
 
-    @property
-    def optimiser(self) -> Optimiser:
-        return OPTIMISERS[self.optimizer.lower()] if isinstance(self.optimizer, str) else self.optimizer
+    def optimiser_for(self, student: Party) -> tuple[str, Optimiser]:
+        """And its name."""
+        if callable(self.optimizer):
+            return getattr(self.optimizer, "__name__", "custom"), self.optimizer
+        name = (self.optimizer or ("adamw" if student.pretrained else "muon")).lower()
+        return name, OPTIMISERS[name]
 
-    @property
-    def optimiser_name(self) -> str:
-        return (
-            self.optimizer
-            if isinstance(self.optimizer, str)
-            else getattr(self.optimizer, "__name__", "custom")
-        )
-
-    def epochs_for(self, student: Party) -> int:
-        return self.epochs or (3 if student.decoder else 12)
+    def epochs_for(self, student: Party, inputs: int) -> int:
+        return self.epochs or (3 if student.decoder else int(np.clip(350_000 / inputs, 3, 12)))
 
     def temperature_for(self, student: Party) -> float:
         return self.temperature or (1.0 if student.decoder else 3.0)
@@ -83,4 +93,4 @@ class Wishes:
             isinstance(part, nn.modules.batchnorm._BatchNorm) for part in student.module.modules()
         )
         rate *= 0.2 if student.pretrained and not batch_norms else 1
-        return self.learning_rate or rate * (30 if self.optimizer == "sgd" else 1)
+        return self.learning_rate or rate * _RATE_FACTORS.get(self.optimiser_for(student)[0], 1)

@@ -15,7 +15,7 @@ from lissom.distilling.course import Course
 from lissom.distilling.examination import Examiner
 from lissom.distilling.feeds import Step, first_inputs
 from lissom.distilling.losses import Pupil, Targets, terms_for
-from lissom.distilling.parties import Party, finished, fitted_head, tapped
+from lissom.distilling.parties import Party, finished, fitted_head, prefer_channels_last, tapped
 from lissom.distilling.plan import MATCHES, Wishes
 from lissom.distilling.schooling import Schooling
 from lissom.distilling.teaching import Teacher, gains_from_bf16, placed
@@ -65,25 +65,28 @@ class Session:
             Teacher(self.teacher, [own for _, own in wishes.pairs], self.device) for _ in range(2)
         )
         student = replace(self._fitted(first, sample, task), task=task, classes=self._classes)
+        for party in (self.teacher, student):
+            prefer_channels_last(party)
         pupil, examiner = (
             self._pupil(student, first),
             Examiner(task, self._classes, bool(student.decoder), self.labelled),
         )
 
         epochs, rate, temperature = (
-            wishes.epochs_for(student),
+            wishes.epochs_for(student, course.train.inputs),
             wishes.rate_for(student),
             wishes.temperature_for(student),
         )
         terms = terms_for(task, temperature, wishes.label_weight, bool(wishes.pairs), sample.float())
         steps = epochs * course.train.step_count(course.batch_size)
-        recipe = Recipe(steps, rate, gains_from_bf16(student, self.device), wishes.optimiser)
+        optimiser_name, optimiser = wishes.optimiser_for(student)
+        recipe = Recipe(steps, rate, gains_from_bf16(student, self.device), optimiser)
         settings: dict[str, object] = {
             "epochs": epochs,
             "steps": steps,
             "batch_size": course.batch_size,
             "learning_rate": rate,
-            "optimizer": wishes.optimiser_name,
+            "optimizer": optimiser_name,
             "temperature": temperature,
             "label_weight": wishes.label_weight,
             "task": task,
@@ -106,7 +109,7 @@ class Session:
             report=report,
         )
         progress, notes = schooling.run(self._identity(settings, pupil) if checkpoint else "")
-        return Trained(student, examiner, progress, settings, notes)
+        return Trained(student, examiner, progress, settings | {"processes": self.crew.size}, notes)
 
     def _settle_task(self, first: Step) -> tuple[Task, Tensor]:
         """What the teacher's outputs are, and some of them. Labels that cannot be used are refused."""

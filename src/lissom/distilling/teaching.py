@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lissom.data.batch import Batch
+from lissom.data.batch import Batch, batch_size
 from lissom.distilling.feeds import Step
 from lissom.distilling.parties import Party, size_of, tapped
 from lissom.runtime.workload import has_fast_bf16
@@ -15,6 +15,8 @@ MAX_REMEMBERED_BYTES = 1_000_000_000
 _BYTES_AN_ENTRY = 300
 # Below this many parameters, casting costs more than bf16 gains.
 _MIXED_FROM = 1_000_000
+# More inputs at once than this fall out of a CPU's cache, and can take several times as long each.
+_CPU_PIECE = 64
 
 
 def gains_from_bf16(party: Party, device: str) -> bool:
@@ -33,8 +35,14 @@ class Teacher:
         self._bf16, self._room = gains_from_bf16(party, device), MAX_REMEMBERED_BYTES
         self._answers: dict[Hashable, tuple[np.ndarray, ...]] = {}
 
-    @torch.no_grad()
     def run(self, batch: Batch) -> list[Tensor]:
+        size = _CPU_PIECE if self._device == "cpu" else batch_size(batch)
+        pieces = zip(*(x.split(size) for x in batch.values()), strict=True)
+        answers = [self._run(dict(zip(batch, piece, strict=True))) for piece in pieces]
+        return [*map(torch.cat, zip(*answers, strict=True))]
+
+    @torch.no_grad()
+    def _run(self, batch: Batch) -> list[Tensor]:
         autocast = torch.autocast(torch.device(self._device).type, torch.bfloat16, enabled=self._bf16)
         with autocast, tapped(self.party, self._hidden) as states:
             outputs = self.party.module(**placed(batch, self._device))
@@ -43,7 +51,7 @@ class Teacher:
     def answer(self, step: Step, remember: bool) -> list[Tensor]:
         """Rounding depends on the batch, so an answer, once kept, is the one that is always given."""
         known = [self._answers.get(key) for key in step.keys]
-        if None in known:
+        if not all(known):
             fresh = self.run(step.teacher)
             if not (remember and self._room > 0) and not any(known):
                 return fresh

@@ -78,10 +78,18 @@ class LanguageModel:
             max_length=min(DEFAULT_MAX_LENGTH, config.max_position_embeddings),
             positions=config.max_position_embeddings,
             vocabulary=config.vocab_size,
-            pad_id=config.pad_token_id
-            or getattr(tokenizer, "pad_token_id", None)
-            or getattr(tokenizer, "eos_token_id", None)
-            or 0,
+            pad_id=next(
+                (
+                    one
+                    for one in (
+                        getattr(tokenizer, "pad_token_id", None),
+                        config.pad_token_id,
+                        config.eos_token_id,
+                    )
+                    if isinstance(one, int)
+                ),
+                0,
+            ),
             tokenizer="" if tokenizer is None else tokenizer.backend_tokenizer.to_str(),
             special_tokens=special_tokens,
             chat=chat if chat_template else None,

@@ -9,13 +9,16 @@ from rich.console import Console
 from rich.text import Text
 
 from lissom.report.text import printable
+from lissom.results import Epoch
 
 _LOG_EVERY_SECONDS = 20
 
 
-def log(line: str) -> None:
+def log_epoch(epoch: Epoch, seconds_left: float) -> None:
     """A line that stays, above any live one."""
-    print(printable(line), file=sys.stderr, flush=True)
+    minutes, seconds = divmod(round(seconds_left), 60)
+    scores = f"mean loss {epoch.loss:.4g}, held-out {epoch.measure} {epoch.score:.2f}"
+    print(f"Epoch {epoch.number}: {scores}, about {minutes}:{seconds:02} left", file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -3,15 +3,14 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
 
 from lissom.results import (
     Contender,
     DataUse,
     DistilSummary,
-    Epoch,
     Estimate,
     Fluency,
     LanguageSummary,
@@ -19,6 +18,9 @@ from lissom.results import (
     Quality,
     Summary,
 )
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _MEANINGS: dict[Measure, tuple[str, str]] = {
     "agreement": ("Agreement", "% of answers unchanged"),
@@ -35,13 +37,15 @@ def printable(text: object) -> str:
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
 
-def for_terminal(table: pd.DataFrame) -> pd.DataFrame:
+def for_terminal(table: "pd.DataFrame") -> "pd.DataFrame":
     return table.map(lambda cell: printable(cell) if isinstance(cell, str) else cell)
 
 
-def for_spreadsheet(table: pd.DataFrame) -> pd.DataFrame:
+def for_spreadsheet(table: "pd.DataFrame") -> "pd.DataFrame":
     """With an apostrophe before any text that would run as a formula, and an embedding over many columns."""
     if "embedding" in table:
+        import pandas as pd  # slow to import, and progress lines do not need it
+
         vectors = table["embedding"].dropna()
         spread = pd.DataFrame(np.array([*vectors]), vectors.index).add_prefix("embedding_")
         return for_spreadsheet(table.drop(columns="embedding")).join(spread)
@@ -73,12 +77,6 @@ def _quality(quality: Quality | Fluency) -> list[tuple[str, str]]:
         rows.append(("Accuracy", f"{quality.original:.1f}% -> {quality.score:.1f}%{by}, {change}"))
     rows.append(_measured(quality.agreement_measure, quality.agreement))
     return [*rows, _measured("recall", quality.recall)] if quality.recall else rows
-
-
-def epoch_line(epoch: Epoch, seconds_left: float) -> str:
-    minutes, seconds = divmod(round(seconds_left), 60)
-    held_out = f"held-out {epoch.measure} {epoch.score:.2f}"
-    return f"Epoch {epoch.number}: mean loss {epoch.loss:.4g}, {held_out}, about {minutes}:{seconds:02} left"
 
 
 def distil_headline(summary: DistilSummary) -> list[tuple[str, str]]:

@@ -12,7 +12,8 @@ from lissom.data.batch import Batch
 from lissom.training.crew import SOLO, Crew
 
 LossTerm = Callable[[Any, Any], Tensor]  # (student's outputs, targets) -> their mean over the inputs
-Optimiser = Callable[..., torch.optim.Optimizer]  # (parameter groups, lr=rate)
+# (parameter groups, lr=rate) -> one, or several that share the parameters among them
+Optimiser = Callable[..., torch.optim.Optimizer | list[torch.optim.Optimizer]]
 
 _WARM_UP = 0.08
 
@@ -70,7 +71,8 @@ class Trainer:
                 {"params": [one], "scale": float(one.detach().square().mean().sqrt())}
                 for one in self._weights
             ]
-        self._optimiser = recipe.optimiser(groups, lr=recipe.learning_rate)
+        made = recipe.optimiser(groups, lr=recipe.learning_rate)
+        self._optimisers = made if isinstance(made, list) else [made]
 
     def run(self, lessons: Iterable[Lesson], stop: Callable[[int], bool] = lambda step: False) -> History:
         """It ends early, with good weights, at the leader's `stop(step)` or a gradient that is not finite."""
@@ -91,19 +93,24 @@ class Trainer:
                     buffer.copy_(good)
                 break
             rate = min((self.step + 1) / math.ceil(_WARM_UP * recipe.steps), 1 - self.step / recipe.steps)
-            for group in self._optimiser.param_groups:
-                group["lr"] = recipe.learning_rate * rate * group["scale"]
-            self._optimiser.step()
-            self._optimiser.zero_grad()
+            for optimiser in self._optimisers:
+                for group in optimiser.param_groups:
+                    group["lr"] = recipe.learning_rate * rate * group["scale"]
+                optimiser.step()
             self._round_to_halves()
             self.step += 1
             history.losses.append(losses)
-        self._optimiser.zero_grad()
+        self._forget_gradients()
         self._student.eval()
         return history
 
+    def _forget_gradients(self) -> None:
+        for weight in self._weights:
+            weight.grad = None
+
     @torch.enable_grad()
     def _backward(self, lesson: Lesson) -> dict[str, float]:
+        self._forget_gradients()
         with torch.autocast(self._weights[0].device.type, torch.bfloat16, enabled=self._recipe.bf16):
             outputs = self._parallel(**lesson.inputs)
         losses = {name: term(outputs, lesson.targets) for name, term in self._terms.items()}
@@ -120,24 +127,26 @@ class Trainer:
 
     def tensors(self) -> dict[str, Tensor]:
         """All that it takes, with the student's own state, to go on from here."""
-        moments = self._optimiser.state_dict()["state"]
         return {
             "step": torch.tensor(self.step),
             **{f"exact.{place}": weight for place, (_, weight) in enumerate(self._halves)},
             **{
-                f"optimiser.{place}.{name}": torch.as_tensor(value)
-                for place, own in moments.items()
+                f"optimiser.{number}.{place}.{name}": torch.as_tensor(value)
+                for number, optimiser in enumerate(self._optimisers)
+                for place, own in optimiser.state_dict()["state"].items()
                 for name, value in own.items()
                 if value is not None
             },
         }
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        self.step, moments = int(tensors["step"]), dict[int, dict[str, Tensor]]()
-        for key, tensor in tensors.items():
-            if key.startswith("optimiser."):
-                _, place, name = key.split(".", 2)
-                moments.setdefault(int(place), {})[name] = tensor
-        self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": moments})
+        self.step = int(tensors["step"])
+        for number, optimiser in enumerate(self._optimisers):
+            moments: dict[int, dict[str, Tensor]] = {}
+            for key, tensor in tensors.items():
+                if key.startswith(f"optimiser.{number}."):
+                    *_, place, name = key.split(".", 3)
+                    moments.setdefault(int(place), {})[name] = tensor
+            optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
         for index, (_, weight) in enumerate(self._halves):
             weight.copy_(tensors[f"exact.{index}"])

@@ -1,8 +1,10 @@
 """One run of `slim` on a language model, from its texts to a checked checkpoint and its summary."""
 
+import gc
 import math
 import tempfile
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -93,6 +95,7 @@ def slim(
                 file.rename(place / file.name)
             saved = LanguageModel.find(place)
             assert saved
+            gc.collect()
             decoder = saved.open(dtype, workload.device)
             quality, after = (
                 search.check.fluency(decoder),
@@ -125,7 +128,9 @@ def slim(
             "loosen it, or give more data or --minutes."
         )
     final = attempt.plan if attempt else Plan(search.whole, search.tokens, 0, 0, search.seed)
-    spelt = language.tokenizer.decode if language.tokenizer else str
+    spelt = (
+        partial(language.tokenizer.decode, clean_up_tokenization_spaces=False) if language.tokenizer else str
+    )
     summary = LanguageSummary(
         model=language.name,
         revision=language.revision,

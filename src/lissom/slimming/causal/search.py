@@ -1,5 +1,6 @@
 """Choosing an outline for the goal, and making it: cut, distil, score, save."""
 
+import gc
 import json
 import math
 from dataclasses import dataclass, replace
@@ -17,7 +18,7 @@ from lissom.families.outline import UNITS, Outline, counts_allowed
 from lissom.quality.intervals import Z
 from lissom.results import Fluency
 from lissom.runtime import folder
-from lissom.runtime.workload import Workload
+from lissom.runtime.workload import Workload, return_free_memory
 from lissom.slimming.causal import healing, menu
 from lissom.slimming.causal.corpus import Taught, Texts, batches_of, first_tokens
 from lissom.slimming.causal.pace import measure_pace
@@ -110,6 +111,9 @@ class Search:
         self.whole, self.parameters = Outline.of(self._uncut), self._uncut.model.num_parameters()
 
     def open(self) -> Decoder:
+        # The model before it has cycles, and must be gone first.
+        gc.collect()
+        return_free_memory()
         return self.language.open(self._dtype, self.workload.device)
 
     def take_original(self) -> Decoder:
@@ -124,7 +128,7 @@ class Search:
         """Runs the original once over as much of each split as the time allows, or these `tokens`."""
         decoder, device, texts = self._original(), self.workload.device, self.texts
         first = batches_of(first_tokens(texts.train, 1000), device)
-        Taught.by(decoder, first[:1])
+        Taught.by(decoder, first)
         started = self.clock.elapsed
         remembered = Taught.by(decoder, first).hidden[0]
         self._rate = token_count(first) / (self.clock.elapsed - started)
@@ -141,6 +145,8 @@ class Search:
         self._train, self._search, self.check = (
             Taught.by(decoder, batches_of(pool, device)) for pool in pools
         )
+        read = sum(token_count(one.batches) for one in (self._train, self._search, self.check))
+        self._rate = (read + token_count(first)) / (self.clock.elapsed - started)
         self.clock.announce("Scoring the heads and neurons")
         self._usage = menu.fisher_scores(decoder, self._train.first(self.tokens[3] // 8).batches, self.seed)
 
@@ -243,6 +249,8 @@ class Search:
 
         def stop(step: int) -> bool:
             self.clock.announce(f"Distilling: {description} (step {step + 1} of {count})")
+            if step % 8 == 0:
+                return_free_memory()
             return step >= replayed.taken if replayed else self._left < 0
 
         count = replayed.steps if replayed else self._affordable_steps(decoder, spare)

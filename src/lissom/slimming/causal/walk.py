@@ -16,6 +16,7 @@ from lissom.data.documents import real, token_count
 from lissom.families.anatomy import Sublayer, matrix_of
 from lissom.families.decoder import Call, Decoder, Layer, Mixture, layer_of
 from lissom.families.outline import UNITS, Outline, Unit, adopt, groups_of, rebuilt, stated, units_of
+from lissom.runtime.workload import return_free_memory
 from lissom.slimming import width
 from lissom.slimming.causal.refit import RIDGES, Projection, refit
 
@@ -115,6 +116,7 @@ class Walk:
                         branch.states = original.states
                 made(index, block)
             states = original.states
+            return_free_memory()
         return branches
 
     def _run(
