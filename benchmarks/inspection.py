@@ -3,7 +3,6 @@
 python benchmarks/inspection.py DATA [CASE ...]
 """
 
-import json
 import shutil
 import time
 from collections import deque
@@ -49,7 +48,7 @@ def opened(model: str, data: Path, count: int, **options: object) -> tuple[Subje
 def overhead(
     model: str, data: Path, count: int, turns: int = 5, attention: bool = True, **options: object
 ) -> None:
-    """The pass of `inspect`, which also decodes, against the model alone on the same batches, made ready."""
+    """The pass of `inspect` against the model alone, with both given tensors or token ids that are ready."""
     subject, examples = opened(model, data, count * turns, no_attention=not attention, **options)
     ratios = []
     for turn in range(turns + 1):
@@ -58,7 +57,8 @@ def overhead(
         batches = [subject.batch(prepared[at : at + 8]) for at in range(0, len(own), 8)]
         plain = {"whole": subject.outputs} | ({"no head": subject.blocks} if subject.is_causal else {})
         seconds = [timed(deque, map(run, batches), 0)[1] for run in plain.values()]
-        dataset = Dataset.drawn("", own, None, 0)
+        ready = prepared if subject.is_text else torch.cat([batch["pixel_values"] for batch in batches])
+        dataset = Dataset.drawn("", source_for(subject.preprocessing, None, None).read(ready), None, 0)
         ratios.append(
             timed(observe, subject, dataset, Workload.of(8, None, "cpu"), attention, len)[1]
             / np.array(seconds)
@@ -96,7 +96,7 @@ def memory(data: Path, out: Path) -> None:
 def importance(data: Path, out: Path) -> None:
     for model, path, count, options in (
         (DEIT, "flowers/train", 16, {}),
-        (GPT2, "text/wiki-train.jsonl", 8, {"max_length": 48}),
+        (GPT2, "text/wiki-train.jsonl", 12, {"max_length": 32}),
     ):
         subject, examples = opened(model, data / path, count, **options)
         harm = heads.harm_for(subject, batches := heads.sample_batches(subject, examples))
@@ -164,7 +164,7 @@ def experts(data: Path, out: Path) -> None:
     files = [data / "text" / f"{name}.jsonl" for name in ("reviews", "instructions", "code-train")]
     options = {"no_attention": True, "limit": 60, "max_length": 128, **QUIET}
     three = lissom.inspect(GRANITE, *files, sample=8, out=out / "experts", **options)
-    reviews = [json.loads(line)["text"] for line in files[0].read_text("utf-8").splitlines()]
+    reviews = pd.read_json(files[0], lines=True)["text"].tolist()
     halves = [
         half.tolist()
         for half in np.array_split(np.random.default_rng(0).permutation(np.array(reviews, object)), 2)

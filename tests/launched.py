@@ -23,8 +23,8 @@ def work(given, out):
     texts = {"a": toys.sentences(21), "b": toys.sentences(1, seed=1)}
     lissom.inspect(given / "mixture", texts, sample=2, out=out / "inspection", **QUIET)
     lissom.slim(
-        given / "mixture",
-        toys.sentences(41),
+        given / "dense",
+        toys.sentences(201),
         size=1,
         plan=given / "language.json",
         out=out / "language",

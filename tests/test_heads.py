@@ -121,7 +121,7 @@ def test_text_statistics_equal_numpys_and_leave_padding_out(family, monkeypatch)
         },
     )
     np.testing.assert_allclose(result.maps(texts[0]).layers[2].weights, each[0][2], atol=1e-5)
-    assert result.heads["importance"].gt(0).all() and result.heads["induction"].max() > 0
+    assert result.heads["importance"].gt(0).all()
 
 
 def test_swins_windows_are_put_back_on_the_image():

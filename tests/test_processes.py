@@ -21,9 +21,10 @@ def test_two_processes_give_one_processs_results(tmp_path, monkeypatch):
     for module in (recovery, healing):
         monkeypatch.setattr(module, "has_fast_bf16", module.has_fast_bf16)
     toys.saved_decoder("mixtral", tmp_path / "mixture")
-    outline = {"layers": [0, 1, 2, 3], "heads": 4, "neurons": 0, "experts": 5}
+    toys.saved_decoder("gpt2", tmp_path / "dense")
+    outline = {"layers": [0, 1, 3], "heads": 4, "neurons": 32, "experts": 0}
     (tmp_path / "language.json").write_text(
-        json.dumps({"outline": outline, "tokens": [900] * 4, "steps": 40, "taken": 40, "seed": 0})
+        json.dumps({"outline": outline, "tokens": [9000, 900, 900, 900], "steps": 12, "taken": 12, "seed": 0})
     )
     shape = Shape.of(
         width.cut(toys.encoder(), {"blocks.1.mlp": range(24), "blocks.2.attention": [0, 1]}).spec
@@ -52,12 +53,14 @@ def test_two_processes_give_one_processs_results(tmp_path, monkeypatch):
 
     assert sorted(path.name for path in two.iterdir()) == ["encoder", "inspection", "language", "student"]
     assert json.loads((two / "student" / "summary.json").read_text())["options"]["processes"] == 2
-    assert json.loads((two / "language" / "summary.json").read_text())["plan"]["taken"] == 40
+    assert json.loads((two / "language" / "summary.json").read_text())["plan"]["taken"] == 12
     assert "of the heads" in json.loads((two / "encoder" / "summary.json").read_text())["description"]
     for name in ("student", "language", "encoder"):
         alone, together = (load_file(folder / name / "model.safetensors") for folder in (one, two))
         # A key's bias has no true gradient, so Adam follows its rounding.
-        compared = [key for key in alone if not key.endswith(("attention.up.bias", "probe.outputs"))]
+        compared = [
+            key for key in alone if not key.endswith(("attention.up.bias", "c_attn.bias", "probe.outputs"))
+        ]
         torch.testing.assert_close(
             *({key: side[key] for key in compared} for side in (alone, together)), atol=1e-5, rtol=0
         )

@@ -87,19 +87,21 @@ class ImageHeads:
         """(b, H) each."""
         prefix, keys = scene.prefix, scene.places.shape[1]
         patches = weights[..., prefix:, prefix:]
-        totals = patches.sum(-1)
+        sums = patches.flatten(0, 2).transpose(0, 1) @ scene.geometry
+        totals, distances, near = sums.permute(2, 1, 0).unflatten(1, patches.shape[:3])
         values = {
-            "distance": (patches * scene.distances).sum(-1) / totals.clamp_min(1e-30),
+            "distance": distances / totals.clamp_min(1e-30),
             "sink": weights[..., prefix:, :prefix].sum(-1),
             "self": patches.diagonal(0, -2, -1),
-            "local": (patches * scene.neighbours).sum(-1),
+            "local": near,
         }
         values |= (
             {"broad": breadth(totals, square_sums(patches), keys)}
             if scene.class_token
             else sharpness(patches, keys)
         )
-        means = {name: (x * asking).sum((1, 3)) / asking.sum((1, 3)) for name, x in values.items()}
+        stacked = (torch.stack([*values.values()]) * asking).sum((2, 4)) / asking.sum((1, 3))
+        means = dict(zip(values, stacked, strict=True))
         if not scene.class_token:
             return means
         row = weights[:, 0, :, 0]

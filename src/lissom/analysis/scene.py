@@ -38,21 +38,16 @@ class Scene:
         _, _, height, width = extent(stem)
         return cls(stem.prefix, class_token, (rows, columns), (height / rows, width / columns), places)
 
-    def _steps(self) -> Tensor:
-        """(2, G, S, S) rows and columns from each query to each key."""
-        at = torch.stack([self.places // self.grid[1], self.places % self.grid[1]])
-        return (at[..., None] - at[:, :, None]).abs()
-
     @cached_property
-    def distances(self) -> Tensor:
-        """(G, 1, S, S) in pixels."""
-        down, across = self._steps()
-        return torch.hypot(down * self.cell[0], across * self.cell[1])[:, None]
+    def geometry(self) -> Tensor:
+        """For each query and key (S, S, 3): one, their distance in pixels, and whether they are neighbours.
 
-    @cached_property
-    def neighbours(self) -> Tensor:
-        """(G, 1, S, S): 1 for the eight patches around each."""
-        return (self._steps().amax(0) == 1).float()[:, None]
+        Every window is alike but for pairs that a shift brought together, which have no weight.
+        """
+        at = torch.stack([self.places[0] // self.grid[1], self.places[0] % self.grid[1]])
+        steps = (at[:, :, None] - at[:, None]).abs()
+        distances = torch.hypot(steps[0] * self.cell[0], steps[1] * self.cell[1])
+        return torch.stack([torch.ones_like(distances), distances, steps.amax(0) == 1], 2)
 
     def weights(self, attention: Attention, count: int) -> Iterator[tuple[Tensor, Tensor]]:
         """For a few of the `count` inputs at a time: (b, G, H, T, T), and which patches ask (b, G, 1, S)."""

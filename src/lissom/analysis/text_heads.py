@@ -1,8 +1,8 @@
 """What each head does on text: means over the queries, with padding left out."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,23 +17,48 @@ from lissom.data.texts import TextPreprocessing
 LOCAL_REACH = 3
 PROBE_TEXTS, PROBE_PERIOD = 8, 50
 _FEWEST_QUERIES = 48
+_POSITIONAL = ("previous_token", "self", "sink", "local")
 
 
-def _blocks(attention: Attention, mask: Tensor, causal: bool) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Some inputs and queries at a time, with their weights (b, H, q, k). Later keys all have none."""
-    count, heads, length, _ = attention.mixed.shape
-    queries = min(length, max(_FEWEST_QUERIES, attention.block // (heads * length)))
-    step = max(1, attention.block // (heads * queries * length))
+class _Block(NamedTuple):
+    """Some inputs and queries of a batch. Later keys have no weight."""
+
+    inputs: slice
+    queries: slice
+    keys: slice
+    real: Tensor | None  # (b, 1, q, 1), if there is padding among the queries
+    seen: Tensor  # (b, 1, q) how many keys each query sees
+    patterns: Tensor  # (q * k, 4) which weights count towards each of _POSITIONAL
+
+
+def _patterns(queries: slice, keys: int, device: torch.device) -> Tensor:
+    query, key = (
+        torch.arange(queries.start, queries.stop, device=device)[:, None],
+        torch.arange(keys, device=device),
+    )
+    back = query - key
+    near = (back.abs() <= LOCAL_REACH) & (back != 0)
+    # The first token has none before it and, in a decoder, no choice.
+    return (
+        (torch.stack([back == 1, back == 0, back == query, near], 2) & (query > 0)[..., None])
+        .flatten(0, 1)
+        .float()
+    )
+
+
+def _blocks(mask: Tensor, heads: int, size: int, causal: bool, window: int | None) -> Iterator[_Block]:
+    """Of about `size` weights each, for the real tokens `mask` (B, L)."""
+    count, length = mask.shape
+    span = min(length, max(_FEWEST_QUERIES, size // (heads * length)))
+    step = max(1, size // (heads * span * length))
     ends = (mask * torch.arange(1, length + 1, device=mask.device)).amax(1).tolist()
-    for first, start in product(range(0, count, step), range(0, length, queries)):
+    seen = (mask.cumsum(1) if causal else mask.sum(1, keepdim=True).expand_as(mask)).clamp(1, window)
+    for first, start in product(range(0, count, step), range(0, length, span)):
         if start < (end := max(ends[first : first + step])):
-            inputs, asking = slice(first, first + step), slice(start, min(start + queries, end))
-            yield inputs, asking, attention.weights(inputs, asking, slice(asking.stop if causal else end))
-
-
-def _offset(weights: Tensor, start: int, offset: int) -> Tensor:
-    """Each input's and head's weight (b, H) on the key that is `offset` after each query, summed."""
-    return weights.diagonal(start + offset, 2, 3).sum(2)
+            inputs, queries = slice(first, first + step), slice(start, min(start + span, end))
+            keys, real = queries.stop if causal else end, mask[inputs, None, queries, None]
+            own = None if real.all() else real.float(), seen[inputs, None, queries].float()
+            yield _Block(inputs, queries, slice(keys), *own, _patterns(queries, keys, mask.device))
 
 
 class TextHeads:
@@ -41,37 +66,42 @@ class TextHeads:
         self._subject, self._tally = subject, tally
 
     def begin(self, batch: Batch, rows: Sequence[int]) -> None:
-        self._mask, self._rows = batch["attention_mask"] > 0, rows
+        self._mask, self._rows, self._plans = batch["attention_mask"] > 0, rows, dict[object, list[_Block]]()
+
+    def _plan(self, attention: Attention, mask: Tensor) -> Iterable[_Block]:
+        """Short texts share one among the layers, since making it would take as long as using it."""
+        own = (
+            attention.mixed.shape[1],
+            attention.block,
+            self._subject.is_causal,
+            self._subject.layers[attention.layer].window,
+        )
+        if attention.mask is not None or mask.shape[1] > 256:
+            return _blocks(mask, *own)
+        if (key := (*own, mask.device)) not in self._plans:
+            self._plans[key] = [*_blocks(mask, *own)]
+        return self._plans[key]
 
     def receive(self, attention: Attention) -> None:
-        layer, mixed, causal = attention.layer, attention.mixed, self._subject.is_causal
+        layer, mixed = attention.layer, attention.mixed
         mask = self._mask.to(mixed.device) if attention.mask is None else attention.mask
-        real, lengths = mask.float(), mask.sum(1, keepdim=True)
-        keys = mask.cumsum(1) if causal else lengths.expand_as(mask)
-        keys = keys.clamp(1, self._subject.layers[layer].window)
-        own, later = (defaultdict[str, Tensor](lambda: real.new_zeros(())) for _ in range(2))
-        gram = real.new_zeros(len(mask), mixed.shape[1], mixed.shape[1])
-        for inputs, queries, weights in _blocks(attention, mask, causal):
-            if not mask[inputs, queries].all():
-                weights = weights * real[inputs, None, queries, None]
-            for name, values in sharpness(weights, keys[inputs, None, queries]).items():
-                own[name] = own[name] + values.sum((0, 2))
-            gram[inputs] += weights.flatten(2) @ weights.flatten(2).transpose(1, 2)
-            # The first token has none before it and, in a decoder, no choice.
-            start = max(queries.start, 1)
-            weights = weights[:, :, start - queries.start :]
-            near = {
-                offset: _offset(weights, start, offset)
-                for offset in range(-LOCAL_REACH, 1 if causal else LOCAL_REACH + 1)
-            }
-            scores = {"previous_token": near[-1], "self": near.pop(0), "sink": weights[..., 0].sum(2)}
-            for name, values in (scores | {"local": torch.stack([*near.values()]).sum(0)}).items():
-                later[name] = later[name] + values.sum(0)
-        self._tally.add(layer, own, int(lengths.sum()))
-        self._tally.add(layer, later, int(lengths.sum()) - len(mask))
-        self._tally.add(layer, {"similarity": cosines(gram).sum(0)}, len(mask))
-        drives = (mixed.float().norm(dim=-1) * real[:, None]).sum(2) / lengths
-        self._tally.offer(layer, drives.T.numpy(force=True), self._rows)
+        sums, grams = [], mixed.new_zeros(len(mask), mixed.shape[1], mixed.shape[1], dtype=torch.float32)
+        for block in self._plan(attention, mask):
+            weights = attention.weights(block.inputs, block.queries, block.keys)
+            weights = weights if block.real is None else weights * block.real
+            own, flat = sharpness(weights, block.seen), weights.flatten(2)
+            sums.append(
+                torch.cat([torch.stack([*own.values()]).sum((1, 3)), (flat @ block.patterns).sum(0).T])
+            )
+            grams[block.inputs] += flat @ flat.transpose(1, 2)
+        totals, lengths = torch.stack(sums).sum(0).numpy(force=True), mask.sum(1).numpy(force=True)
+        self._tally.add(layer, dict(zip(own, totals, strict=False)), lengths.sum())
+        self._tally.add(
+            layer, dict(zip(_POSITIONAL, totals[len(own) :], strict=True)), lengths.sum() - len(mask)
+        )
+        self._tally.add(layer, {"similarity": cosines(grams).sum(0)}, len(mask))
+        drives = (torch.linalg.vector_norm(mixed, dim=-1, dtype=torch.float32) * mask[:, None]).sum(2)
+        self._tally.offer(layer, drives.numpy(force=True).T / lengths, self._rows)
 
     def end(self) -> None:
         pass

@@ -149,7 +149,7 @@ def slim(
         return SlimResult(verdict.model, summary, files)
 
     clock = Clock(60 * minutes - _START_UP_SECONDS)
-    with joined(workload.device) as crew, torch_threads(workload.threads):
+    with joined(workload.device, any_group=False) as crew, torch_threads(workload.threads):
         if not crew.leads:
             return crew.serve(crew.device(workload.device))
         try:

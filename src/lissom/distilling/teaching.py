@@ -9,7 +9,7 @@ from torch import Tensor
 from lissom.data.batch import Batch, batch_size
 from lissom.distilling.feeds import Step
 from lissom.distilling.parties import Party, size_of, tapped
-from lissom.runtime.workload import has_fast_bf16
+from lissom.runtime.workload import has_fast_bf16, keep_working_memory
 
 MAX_REMEMBERED_BYTES = 1_000_000_000
 _BYTES_AN_ENTRY = 300
@@ -31,6 +31,7 @@ class Teacher:
     """It gives its outputs, and then those of its `hidden` modules, each with a row for every input."""
 
     def __init__(self, party: Party, hidden: Sequence[str], device: str) -> None:
+        keep_working_memory()
         self.party, self._hidden, self._device = party, hidden, device
         self._bf16, self._room = gains_from_bf16(party, device), MAX_REMEMBERED_BYTES
         self._answers: dict[Hashable, tuple[np.ndarray, ...]] = {}

@@ -131,10 +131,11 @@ def _heads(tables: Tables, text: bool) -> Iterator[Finding]:
 def _experts(tables: Tables) -> Iterator[Finding]:
     experts, routing = tables["experts"], tables["routing"]
     busiest, unused = _best(experts, "share"), int(routing["unused"].sum())
+    idle = f"{unused} of the {len(experts)} experts got no token" if unused else "every expert was used"
     yield Finding(
         f"Layer {busiest['layer']}, expert {busiest['expert']} is the busiest, "
         f"with {routing['busiest'].max():.1f} "
-        f"times an even share; {unused or 'none'} of the {len(experts)} experts got no token.",
+        f"times an even share; {idle}.",
         "load",
         layer=int(busiest["layer"]),
     )

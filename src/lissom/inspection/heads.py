@@ -32,6 +32,8 @@ ROLES = {
 }
 TOP_HEADS = 3
 SAMPLE_TOKENS = 128
+# One random probe says little, so a small sample is probed several times.
+_FEWEST_PROBES = 16
 _COLUMNS = ["dataset", "layer", "head", "entropy", "focus", "variance", "importance", "role"]
 _COLUMNS += ["previous_token", "duplicate_token", "induction"]
 
@@ -56,14 +58,14 @@ def harm_for(subject: Subject, batches: list[Batch]) -> Harm:
     return judge_of(task, outputs, np.full(len(outputs), -1), ())
 
 
-def estimate_importance(subject: Subject, harm: Harm, batches: Iterable[Batch], seed: int) -> Scores:
+def estimate_importance(subject: Subject, harm: Harm, batches: list[Batch], seed: int) -> Scores:
     generator = torch.Generator().manual_seed(seed)
 
     def probe(batch: Batch) -> Tensor:
         return harm.probe(subject.outputs(batch), generator)
 
     sublayers = {str(layer): heads.sublayer for layer, heads in subject.layers.items()}
-    usage = measure_usage(sublayers, probe, batches, gram=False)
+    usage = measure_usage(sublayers, probe, batches * -(-_FEWEST_PROBES // len(batches)), gram=False)
     return {int(layer): {"importance": one.fisher.numpy()} for layer, one in usage.items()}
 
 

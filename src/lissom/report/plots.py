@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib import rc_context
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from lissom.analysis.differences import SIGNIFICANCE
 from lissom.analysis.maps import LayerMaps, Maps
@@ -80,6 +80,8 @@ def importance(heads: pd.DataFrame) -> Figure:
             axes.scatter(own[rival], own["importance"], 14, colour, marker=marker, alpha=0.75, label=name)
         axes.set(xlabel=rival.capitalize(), yscale="log", xscale="linear" if rival == "entropy" else "log")
         for axis in (axes.yaxis, axes.xaxis):
+            if axis.get_scale() == "log":
+                axis.set_major_locator(LogLocator(numticks=5))
             axis.set_major_formatter("{x:.3g}")
             axis.set_minor_formatter("")
     panels[0].set(ylabel="Estimated importance")

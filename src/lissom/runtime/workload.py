@@ -96,3 +96,11 @@ def return_free_memory() -> None:
     """After work on tensors of many sizes, glibc keeps a gigabyte or more that nothing can use again."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def keep_working_memory() -> None:
+    """glibc holds on to twice the largest block that it has seen freed, up to 32 MB.
+
+    Until then a small model maps its activations afresh for each batch, which takes longer than its work.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8)

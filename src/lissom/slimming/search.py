@@ -204,11 +204,25 @@ class Search:
         if not foothold.learning and stint.epochs:
             stint = replace(stint, epochs=_TRIAL.epochs)
         advanced = self._finish(self._recover(parent, option, self._steps(stint, option, seconds)), option)
-        if stint.fallback:
+        if stint.fallback or self._backs_off(known, advanced.known):
             return foothold
         now, before = self._mix.divergence(np.stack([option.harms, known.option.harms]))
         expected = foothold.divergence * float(now / (before + 1e-12))
         return replace(advanced, learning=advanced.divergence < 0.87 * expected)
+
+    def _backs_off(self, before: Calibration, now: Calibration) -> bool:
+        """If a turn to another lever broke the budget, that lever's harm is weighed up to what it proved."""
+        harms = np.stack([before.option.harms, now.option.harms])
+        old, new = (harms * self._mix).argmax(1)
+        if old == new or not before.strain <= 1 < now.strain:
+            return False
+        for factor in np.geomspace(1, 100, 40):
+            mix = Mix(*(weight * factor ** (lever == new) for lever, weight in enumerate(self._mix)))
+            anchor, divergence = mix.divergence(harms)
+            if before.strain * (divergence / (anchor + 1e-12)) ** self.job.judge.power >= now.strain:
+                break
+        self._mix = mix
+        return True
 
     def _served(self, price: float, limit: float) -> bool:
         """Whether a candidate within this pressure is already about as good as one of this cost."""

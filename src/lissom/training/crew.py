@@ -95,12 +95,15 @@ class Crew:
 
 
 SOLO = Crew()
+_started: list[object] = []  # the process groups that lissom itself started
 
 
 @contextmanager
-def joined(device: str) -> Iterator[Crew]:
+def joined(device: str, any_group: bool = True) -> Iterator[Crew]:
+    """Unless `any_group`, one that the user's script started is not joined: the others may never call."""
     launched = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if (torch.distributed.get_world_size() if launched else int(os.environ.get("WORLD_SIZE", 1))) == 1:
+    size = torch.distributed.get_world_size() if launched else int(os.environ.get("WORLD_SIZE", 1))
+    if size == 1 or (launched and not any_group and torch.distributed.group.WORLD not in _started):
         yield SOLO
         return
     from accelerate import Accelerator, state, utils
@@ -108,11 +111,15 @@ def joined(device: str) -> Iterator[Crew]:
     # Accelerate's state is one per process, and ours would fix the settings of the user's next run.
     theirs = state.is_initialized()
     handlers = [
+        # A user's student may have parts that no output depends on.
         utils.DistributedDataParallelKwargs(find_unused_parameters=True),
         utils.InitProcessGroupKwargs("gloo" if device == "cpu" else "nccl", timeout=_PATIENCE),
     ]
     try:
-        yield Crew(Accelerator(False, cpu=device == "cpu" and not theirs, kwargs_handlers=handlers))
+        accelerator = Accelerator(False, cpu=device == "cpu" and not theirs, kwargs_handlers=handlers)
+        if not launched:
+            _started.append(torch.distributed.group.WORLD)
+        yield Crew(accelerator)
     finally:
         if not theirs:
             state.AcceleratorState._reset_state(reset_partial_state=True)

@@ -48,7 +48,7 @@ function choose(select, value) {
   if ([...select.options].some((option) => option.value === String(value))) select.value = value;
 }
 
-const inputName = (input) => (input.name ? `${input.dataset}: ${input.name.slice(-70)}` : input.dataset);
+const inputName = (input) => (input.name ? `${input.dataset}: ${input.picture ? input.name.slice(-70) : input.name.slice(0, 70)}` : input.dataset);
 const shade = (share) => DATA.scale[clamp(Math.round(255 * share), 256)];
 const shaded = (share) => ({ background: `rgb(${shade(share)})`, color: share > 0.55 ? "#000" : "#fff" });
 

@@ -16,7 +16,7 @@ function aboutHead(shown, layer, head) {
   const pictures = drivers.map((driver) => DATA.pictures[`${driver.row} ${dataset}`]);
   const figure = (driver, at) => make("figure", {}, make("img", { src: pictures[at], alt: "" }), make("figcaption", {}, driver.input.slice(-40)));
   return [
-    make("h3", {}, "Over all of ", make("bdi", {}, dataset)),
+    make("h3", {}, "Statistics of the data set: ", make("bdi", {}, dataset)),
     make("dl", { class: "facts" }, fact("role", titled(row.role)), facts),
     make("h3", {}, "The inputs from which it reads the most"),
     pictures[0]
