@@ -1,6 +1,7 @@
 import json
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from safetensors.torch import load_file
 
 import lissom
 from lissom.slimming import search
+from lissom.slimming.chooser import Calibration
 from lissom.slimming.goal import Goal
+from lissom.slimming.menu import Mix, Option
 from lissom.slimming.workshop import Workshop
 
 QUIET = {"quiet": True, "device": "cpu"}
@@ -194,3 +197,16 @@ def test_the_search_serves_other_image_families(family, monkeypatch):
     result = lissom.slim(model, toys.inputs_for(model, 120)["pixel_values"], min_agreement=80, **QUIET)
     assert result.summary["quality"]["score"] >= 80
     assert any(not attempt["description"].startswith("uncut") for attempt in result.summary["attempts"])
+
+
+def test_the_search_backs_off_from_a_lever_that_broke_the_budget():
+    def measured(harms, strain):
+        return Calibration(Option(None, 1.0, np.array(harms)), 1.0, strain)
+
+    own = SimpleNamespace(_mix=Mix(), job=SimpleNamespace(judge=SimpleNamespace(power=1.0)))
+    narrow = measured([0, 0, 0, 1.0], 0.5)
+    assert not search.Search._backs_off(own, narrow, measured([0, 0, 0, 1.5], 1.5))
+    assert not search.Search._backs_off(own, narrow, measured([1.5, 0, 0, 0], 0.9))
+    # Half as much harm again was expected to use 0.75 of the budget, and used twice that.
+    assert search.Search._backs_off(own, narrow, measured([1.5, 0, 0, 0], 1.5))
+    assert own._mix == pytest.approx((2, 1, 1, 1), rel=0.13)

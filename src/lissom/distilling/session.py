@@ -77,7 +77,7 @@ class Session:
             wishes.rate_for(student),
             wishes.temperature_for(student),
         )
-        terms = terms_for(task, temperature, wishes.label_weight, bool(wishes.pairs), sample.float())
+        terms = terms_for(task, temperature, wishes.label_weight, bool(wishes.pairs), sample.detach().float())
         steps = epochs * course.train.step_count(course.batch_size)
         optimiser_name, optimiser = wishes.optimiser_for(student)
         recipe = Recipe(steps, rate, gains_from_bf16(student, self.device), optimiser)

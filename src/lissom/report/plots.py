@@ -78,7 +78,8 @@ def importance(heads: pd.DataFrame) -> Figure:
     for axes, rival in zip(panels, rivals, strict=True):
         for name, own, colour, marker in _series(heads[heads["importance"] > 0]):
             axes.scatter(own[rival], own["importance"], 14, colour, marker=marker, alpha=0.75, label=name)
-        axes.set(xlabel=rival.capitalize(), yscale="log", xscale="linear" if rival == "entropy" else "log")
+        wide = rival != "entropy" and (heads[rival] > 0).all()
+        axes.set(xlabel=rival.capitalize(), yscale="log", xscale="log" if wide else "linear")
         for axis in (axes.yaxis, axes.xaxis):
             if axis.get_scale() == "log":
                 axis.set_major_locator(LogLocator(numticks=5))

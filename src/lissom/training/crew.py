@@ -1,7 +1,10 @@
 """The processes that `accelerate launch` or `torchrun` started, or this one alone."""
 
+import atexit
+import gc
 import io
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -95,7 +98,20 @@ class Crew:
 
 
 SOLO = Crew()
-_started: list[object] = []  # the process groups that lissom itself started
+_started: list[Callable[[], object]] = []  # the process groups that lissom itself started
+
+
+def _is_ours() -> bool:
+    return torch.distributed.is_initialized() and any(
+        group() is torch.distributed.group.WORLD for group in _started
+    )
+
+
+def _disband() -> None:
+    """A group whose threads outlive Python aborts the process, and the launcher then kills the rest."""
+    if _is_ours():
+        gc.collect()
+        torch.distributed.destroy_process_group()
 
 
 @contextmanager
@@ -103,7 +119,7 @@ def joined(device: str, any_group: bool = True) -> Iterator[Crew]:
     """Unless `any_group`, one that the user's script started is not joined: the others may never call."""
     launched = torch.distributed.is_available() and torch.distributed.is_initialized()
     size = torch.distributed.get_world_size() if launched else int(os.environ.get("WORLD_SIZE", 1))
-    if size == 1 or (launched and not any_group and torch.distributed.group.WORLD not in _started):
+    if size == 1 or (launched and not any_group and not _is_ours()):
         yield SOLO
         return
     from accelerate import Accelerator, state, utils
@@ -118,7 +134,8 @@ def joined(device: str, any_group: bool = True) -> Iterator[Crew]:
     try:
         accelerator = Accelerator(False, cpu=device == "cpu" and not theirs, kwargs_handlers=handlers)
         if not launched:
-            _started.append(torch.distributed.group.WORLD)
+            _started.append(weakref.ref(torch.distributed.group.WORLD))
+            atexit.register(_disband)
         yield Crew(accelerator)
     finally:
         if not theirs:
