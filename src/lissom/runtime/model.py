@@ -187,7 +187,7 @@ def open_folder(
         workload = replace(
             workload, threads=threads, device=workload.device if device else here.workload.device
         )
-    runtimes = backends.available(workload, compiling="pixel_values" in saved.probe.inputs)
+    runtimes = backends.available(workload)
     runtimes = [runtime for runtime in runtimes if saved.encoder is not None or runtime.backend != "pytorch"]
     if backend:
         names = dict.fromkeys(runtime.backend for runtime in runtimes)
