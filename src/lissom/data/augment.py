@@ -9,9 +9,13 @@ from lissom.data.batch import Batch
 _SMALLEST_AREA = 0.7
 
 
-def augment(batch: Batch, random: np.random.Generator) -> Batch:
+def augment(batch: Batch, random: np.random.Generator, smallest_area: float = _SMALLEST_AREA) -> Batch:
     """The teacher sees the same view, so no label can break."""
-    return _reworded(batch, random) if "input_ids" in batch else _reframed(batch["pixel_values"], random)
+    return (
+        _reworded(batch, random)
+        if "input_ids" in batch
+        else _reframed(batch["pixel_values"], random, smallest_area)
+    )
 
 
 def _reworded(batch: Batch, random: np.random.Generator) -> Batch:
@@ -38,13 +42,13 @@ def _reworded(batch: Batch, random: np.random.Generator) -> Batch:
     }
 
 
-def _reframed(images: torch.Tensor, random: np.random.Generator) -> Batch:
+def _reframed(images: torch.Tensor, random: np.random.Generator, smallest_area: float) -> Batch:
     """Crops and mirrors (B, C, H, W)."""
     views = []
     for image in images:
         size = np.array(image.shape[1:])
         stretch = np.exp(random.uniform(-0.1, 0.1) * np.array([1, -1]))
-        high, wide = np.clip(size * np.sqrt(random.uniform(_SMALLEST_AREA, 1)) * stretch, 1, size).astype(int)
+        high, wide = np.clip(size * np.sqrt(random.uniform(smallest_area, 1)) * stretch, 1, size).astype(int)
         top, left = random.integers(size - (high, wide) + 1)
         view = interpolate(
             image[None, :, top : top + high, left : left + wide], image.shape[1:], mode="bilinear"

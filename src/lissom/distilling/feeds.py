@@ -1,6 +1,7 @@
 """DATA as steps: what the teacher and the student each see, the same for the same seed and epoch."""
 
 import hashlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,8 +23,10 @@ from lissom.data.texts import TextPreprocessing
 from lissom.errors import DataError, UnreadableError
 from lissom.training.crew import SOLO, Crew
 
-# Each photo has this many random views, which come round again, so that the teacher's answers can be kept.
-VIEWS = 4
+# Photos get random views, about this many in all, which then come round again with the teacher's answers
+# kept.
+# A student learns a few thousand of them by heart.
+_VIEWS, _MOST_VIEWS_EACH, _SMALLEST_AREA = 12_000, 12, 0.25
 _MAX_BYTES_HELD = 1_200_000_000
 _READ_AT_ONCE = 512
 
@@ -165,7 +168,7 @@ class Decoded(Indexed):
 
     @property
     def fresh_epochs(self) -> int:  # type: ignore[override]
-        return 1 if self._is_text else VIEWS
+        return 1 if self._is_text else min(math.ceil(_VIEWS / len(self.rows)), _MOST_VIEWS_EACH)
 
     def _groups(self, size: int, epoch: int | None) -> list[np.ndarray]:
         if not self._is_text:
@@ -185,7 +188,7 @@ class Decoded(Indexed):
         by_token = isinstance(self.readers[0].preprocessing, DocumentPreprocessing)
         own, share = crew.part(self.lengths[group].clip(0, longest) if by_token else np.ones(len(group)))
         rows, batches = group[own].tolist(), []
-        view = None if epoch is None or self._is_text else epoch % VIEWS
+        view = None if epoch is None or self._is_text else epoch % self.fresh_epochs
         for side, reader in enumerate(self.readers):
             missing = [row for row in rows if row not in self.held]
             fresh = (
@@ -212,7 +215,9 @@ class Decoded(Indexed):
             ):
                 pairs = zip(rows, batch["pixel_values"].split(1), strict=True)
                 views = [
-                    augment({"pixel_values": x}, np.random.default_rng([self.seed, view, row]))
+                    augment(
+                        {"pixel_values": x}, np.random.default_rng([self.seed, view, row]), _SMALLEST_AREA
+                    )
                     for row, x in pairs
                 ]
                 batch = {"pixel_values": torch.cat([one["pixel_values"] for one in views])}
