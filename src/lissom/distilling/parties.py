@@ -145,4 +145,4 @@ def prefer_channels_last(party: Party) -> None:
     """Deep convolutional networks run far faster so. A user's own class may view its maps, and break."""
     convolutions = sum(isinstance(part, nn.Conv2d) for part in party.module.modules())
     if party.pretrained and convolutions > 8:
-        party.module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        party.module.to(memory_format=torch.channels_last)

@@ -135,11 +135,13 @@ class Schooling:
             pass
 
         def due(step: int) -> bool:
-            self.announce(f"Training epoch {number} of {self.epochs} (step {step % total + 1} of {total})")
+            done = progress.steps + step - self._first_step
+            self.announce(f"Training epoch {number} of {self.epochs} ({done} of {total} steps)")
             waited = time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
             return bool(self.checkpoint) and waited and step > self._saved_step
 
         while True:
+            self._first_step = self.trainer.step
             history = self.trainer.run(lessons, due)
             progress.steps += history.steps
             progress.loss += sum(self.crew.gather(sum(sum(losses.values()) for losses in history.losses)))
