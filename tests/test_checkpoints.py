@@ -54,9 +54,9 @@ def test_the_demos_model_equals_sentence_transformers_on_the_demos_text():
     texts = demo.docstring_summaries()
     assert len(texts) > 2000
     texts = [*texts[::100], " Ünï 日本語 🙂 ", " ".join(texts[:99])]
-    original = Loader().load(demo.MODEL)
+    original = Loader().load(demo.EMBEDDER)
     batch = original.preprocessing.collate([*map(original.preprocessing.prepare, texts)])
-    expected = SentenceTransformer(demo.MODEL, device="cpu").encode(texts)
+    expected = SentenceTransformer(demo.EMBEDDER, device="cpu").encode(texts)
     np.testing.assert_allclose(convert(original.anatomy)(**batch), expected, atol=1e-5)
 
 
