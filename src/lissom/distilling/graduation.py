@@ -26,11 +26,11 @@ from lissom.results import Contender, Fluency, Quality
 from lissom.runtime import backends, folder
 from lissom.runtime.backends import Runner
 from lissom.runtime.model import open_folder
-from lissom.runtime.selection import HALF_TOLERANCE, relative_error
+from lissom.runtime.selection import relative_error
 from lissom.runtime.timing import on_device, time_in_turns
 from lissom.runtime.workload import Workload
 
-_TURNS = 3
+_TURNS, _TOLERANCE = 3, 0.02
 
 
 class Graduate(NamedTuple):
@@ -101,18 +101,13 @@ def graduate(
     expected, reason = live(batch).cpu(), ""
     try:
         signature = Signature(student.task, tuple(expected.shape[1:]))
-        folder.write_graph(
-            place,
-            copy.deepcopy(module).to("cpu", torch.float32),
-            weights,
-            signature,
-            takes,
-            student.classes,
-            provenance,
-        )
-        model, _ = open_folder(place, workload.batch_size, workload.threads, retune=True)
-        if relative_error(model.runner(batch), expected) <= HALF_TOLERANCE:
-            return Graduate(model, model.runner, model.runtime, takes, [])
+        portable = copy.deepcopy(module).to("cpu", torch.float32)
+        # Half precision can pass the probe's noise, and still be off on real inputs.
+        for exact in (False, True):
+            folder.write_graph(place, portable, weights, signature, takes, student.classes, provenance, exact)
+            model, _ = open_folder(place, workload.batch_size, workload.threads, retune=True)
+            if relative_error(model.runner(batch), expected) <= _TOLERANCE:
+                return Graduate(model, model.runner, model.runtime, takes, [])
         reason = "its graph gives other answers, as one with branches on its data would"
     except OSError:
         raise
