@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDat
 
 import lissom
 from lissom.distilling import losses, schooling, teaching
+from lissom.distilling.course import Intake
 from lissom.training.loop import Trainer
 
 QUIET = {"quiet": True, "device": "cpu"}
@@ -251,3 +252,9 @@ def test_a_language_model_learns_anothers_next_tokens(tmp_path):
     )
     assert losses.softened_divergence(after, wanted, 1) < 0.5 * losses.softened_divergence(before, wanted, 1)
     assert result.summary["quality"]["measure"] == "perplexity"
+
+
+def test_a_rare_class_is_mostly_trained_on():
+    labels = (torch.arange(600) < 12).long()
+    intake = Intake(None, None, None, None, labels=True, limit=None, batch_size=None, seed=0, threads=1)
+    assert labels[intake.course((points(), labels), None).train.rows].sum() >= 8

@@ -94,7 +94,8 @@ class Intake:
         rows = np.array([row for row in feed.rows if feed.digests[row] not in taken], int)
         held = _held_out(min(len(rows), self.limit or len(rows)))
         rows = rows[splits.draw(_strata(feed.labels[rows]), self.limit, self.seed)]
-        # Dealt in turn, so that the two are alike.
+        # That order puts rare classes first, where they would be held out whole and never learnt.
+        rows = np.random.default_rng(self.seed).permutation(rows)
         select, rest = (rows[:held], rows[held:]) if check else (rows[: 2 * held : 2], rows[2 * held :])
         check = check or replace(feed, rows=np.sort(rows[1 : 2 * held : 2]))
         reader, found = feed.readers[0] if isinstance(feed, Decoded) else None, len(feed.labels)
