@@ -50,3 +50,11 @@ def train_and_check(folder: Path) -> tuple[Path, Path | None] | None:
     if "train" in inside and (check or inside.keys() <= _SPLIT_FOLDERS):
         return inside["train"], check
     return None
+
+
+def with_check(data: object, eval_data: object | None) -> tuple[object, object | None]:
+    """DATA and that of the final check, which a folder laid out in splits supplies unless it is given."""
+    if isinstance(data, str | os.PathLike) and (folder := Path(data).expanduser()).is_dir():
+        data, beside = train_and_check(folder) or (folder, None)
+        eval_data = beside if eval_data is None else eval_data
+    return data, eval_data

@@ -77,9 +77,7 @@ class Source:
         self, data: object, eval_data: object | None
     ) -> tuple[list[Example], list[Example] | None]:
         """The examples to learn from, and those that the user set aside for the final check."""
-        if isinstance(data, str | os.PathLike) and (folder := Path(data).expanduser()).is_dir():
-            data, beside = folders.train_and_check(folder) or (folder, None)
-            eval_data = beside if eval_data is None else eval_data
+        data, eval_data = folders.with_check(data, eval_data)
         return self.read(data), None if eval_data is None else self.read(eval_data)
 
     def _from_path(self, path: Path) -> list[Example]:

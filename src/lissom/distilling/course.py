@@ -4,7 +4,6 @@ import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -52,9 +51,7 @@ class Intake:
     threads: int
 
     def course(self, data: Any, eval_data: Any) -> Course:
-        if isinstance(data, str | os.PathLike) and (folder := Path(data).expanduser()).is_dir():
-            data, beside = folders.train_and_check(folder) or (folder, None)
-            eval_data = beside if eval_data is None else eval_data
+        data, eval_data = folders.with_check(data, eval_data)
         feed, given = self._feed(data), None if eval_data is None else self._feed(eval_data)
         check = given.taken(None) if isinstance(given, Loaded) else given
         return self._of_indexed(feed, check) if isinstance(feed, Indexed) else self._of_loader(feed, check)
