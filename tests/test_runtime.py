@@ -80,7 +80,9 @@ def test_random_plans_survive_saving_and_export_with_any_batch_mates(family, int
     def onnx_alone(batch):
         return torch.tensor(session.run(None, {name: x.numpy() for name, x in batch.items()})[0])
 
-    openvino = saved.program.start(backends.Runtime("openvino", "fp32", split=True), Workload.of(8, 2, "cpu"))
+    openvino = saved.stages[0].program.start(
+        backends.Runtime("openvino", "fp32", split=True), Workload.of(8, 2, "cpu")
+    )
     for run in (onnx_alone, openvino, lambda batch: saved.encoder(**batch).detach()):
         for size in (1, 3, 8):
             outputs = backends.run_all(run, in_batches(inputs, size))

@@ -11,7 +11,7 @@ import toys
 from safetensors.torch import load_file
 
 import lissom
-from lissom.slimming import search
+from lissom.slimming import bench, search
 from lissom.slimming.chooser import Calibration
 from lissom.slimming.goal import Goal
 from lissom.slimming.menu import Mix, Option
@@ -108,8 +108,8 @@ def test_models_that_fail_the_final_check_give_way_to_an_uncut_one(toy, photos, 
     # A search that believes that nothing it does can harm.
     monkeypatch.setattr(Goal, "strain", lambda *arguments: 0.0)
     monkeypatch.setattr(search, "_STINTS", ())
-    evaluate = search.evaluate
-    monkeypatch.setattr(search, "evaluate", lambda *a: replace(evaluate(*a), keeps_classes=True, strain=0.0))
+    evaluate = bench.evaluate
+    monkeypatch.setattr(bench, "evaluate", lambda *a: replace(evaluate(*a), keeps_classes=True, strain=0.0))
     result = lissom.slim(toy, photos, **QUIET)
     assert (
         result.summary["description"].startswith("uncut") and result.summary["quality"]["loss"]["value"] <= 1

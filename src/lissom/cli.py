@@ -113,6 +113,16 @@ def slim(
         float | None, _option("Budget", "The best model this much faster than PyTorch.")
     ] = None,
     size: Annotated[float | None, _option("Budget", "The best with this share of the parameters.")] = None,
+    compute: Annotated[
+        float | None, _option("Budget", "Gates that use this share of the multiply-adds.")
+    ] = None,
+    adaptive: Annotated[
+        bool, _option("Budget", "Also try gates, for up to 30 minutes.", "--adaptive")
+    ] = False,
+    levers: Annotated[
+        str | None,
+        _option("Budget", "Use only these: resolution,tokens,heads,neurons,int8,gates,escalation."),
+    ] = None,
     protect: Annotated[
         list[str] | None, _option("Budget", "Hold this class to the budget. Repeatable.")
     ] = None,
@@ -310,6 +320,9 @@ def run(
     top: Annotated[int, Option(help="How many classes to give for each input.")] = 1,
     text_column: TextColumn = None,
     runtime: Annotated[str | None, _option("Speed", "Only openvino, onnxruntime or pytorch.")] = None,
+    effort: Annotated[
+        float | None, _option("Speed", "If it escalates: under 1 is faster, over 1 is safer.")
+    ] = None,
     batch_size: BatchSize = None,
     device: Device = None,
     threads: Threads = None,

@@ -53,12 +53,38 @@ class Quality:
 
 @dataclass(frozen=True)
 class Timing:
-    """The median time, and the quartiles around it."""
+    """The median time or, for an adaptive model, the mean; and the quartiles."""
 
     runtime: str
     ms: float
     low: float
     high: float
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Milliseconds for a whole batch."""
+
+    mean: float
+    p95: float
+
+
+@dataclass(frozen=True)
+class Effort:
+    """One setting of the dial, on the inputs of the final check."""
+
+    effort: float
+    escalated: float  # percent of the inputs
+    score: float
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    """What the inputs of the final check decided."""
+
+    compute: float  # the mean share of the original's multiply-adds
+    escalated: float | None  # percent
+    efforts: list[Effort]
 
 
 @dataclass(frozen=True)
@@ -73,6 +99,7 @@ class Speed:
     slimmed: Timing
     over_pytorch: float
     over_same_runtime: float
+    latency: Latency
 
 
 @dataclass(frozen=True)
@@ -161,6 +188,7 @@ class Summary:
     gains: list[Gain]
     attempts: list[Attempt]
     changes: list[Change]
+    adaptation: Adaptation | None
     options: dict[str, Any]
     seconds: float
 

@@ -1,6 +1,7 @@
 """`compare`: the quality and speed of several models, side by side."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +27,7 @@ from lissom.results import Estimate, Quality
 from lissom.runtime import atomic
 from lissom.runtime.backends import Program, Runner
 from lissom.runtime.model import Answer, Model, source_for
-from lissom.runtime.timing import summarise, time_in_turns, timing_batches
+from lissom.runtime.timing import MOST_TIMED, summarise, time_in_turns, timing_batches
 from lissom.runtime.workload import Workload
 
 
@@ -193,28 +194,33 @@ def _qualities(scores: list[Quality]) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def _speeds(models: list[Model], examples: list[Example], workload: Workload) -> pd.DataFrame:
+def _speeds(models: Sequence[Model], examples: list[Example], workload: Workload) -> pd.DataFrame:
     """The first model is also timed on each other's runtime, so that the runtime's share of a gain shows."""
     first = models[0]
     turns = 30 if first.is_text else 7
-    sample = examples[: turns * workload.batch_size][:512]
+    # Files are often in order of class, and an adaptive model's time depends on the class.
+    sample = [examples[row] for row in np.random.default_rng(0).permutation(len(examples))[:MOST_TIMED]]
     runners: dict[object, Runner] = {index: model.runner for index, model in enumerate(models)}
-    batches: dict[object, list[Batch]] = {
-        index: timing_batches(
-            Reader(model.preprocessing, workload.threads).read(sample, np.zeros(len(sample))), workload, turns
-        )
-        for index, model in enumerate(models)
-    }
-    if engines := {model.engine for model in models} - {first.engine}:
+    batches: dict[object, list[Batch]] = {}
+    sweeps: dict[object, list[Batch]] = {}
+    for index, model in enumerate(models):
+        own = sample if model.is_adaptive else sample[: turns * workload.batch_size]
+        pool = Reader(model.preprocessing, workload.threads).read(own, np.zeros(len(own)))
+        batches[index] = timing_batches(pool, workload)
+        sweeps |= {index: batches[index]} if model.is_adaptive else {}
+    if not first.is_adaptive and (engines := {model.engine for model in models} - {first.engine}):
         if isinstance(source := first.source, Opaque):
             program = Program(None, batches[0][0], source.graph)
             engines = {engine for engine in engines if engine.backend != "pytorch"}
         else:
-            own = source.anatomy.model
-            program = Program(own if isinstance(own, Encoder) else convert(source.anatomy), batches[0][0])
+            module = source.anatomy.model
+            program = Program(
+                module if isinstance(module, Encoder) else convert(source.anatomy), batches[0][0]
+            )
         runners |= {engine: program.start(engine, workload) for engine in engines}
         batches |= dict.fromkeys(engines, batches[0])
-    times = {key: summarise("", ms) for key, ms in time_in_turns(runners, batches, turns).items()}
+    swept = time_in_turns(runners, batches, turns, sweeps)
+    times = {key: summarise("", ms, key in sweeps) for key, ms in swept.items()}
     return pd.DataFrame(
         {
             "runtime": model.runtime,

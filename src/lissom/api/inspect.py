@@ -1,18 +1,20 @@
 """`inspect`: what the heads and experts of a model do."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 
-from lissom.analysis.records import PROBE
+from lissom.analysis.records import PROBE, Tables
 from lissom.analysis.subject import Subject
+from lissom.api.decisions import Decisions
 from lissom.api.inspect_report import dataset_record, notes_on, page_of, printed
 from lissom.api.inspection import KIND, Inspection, own_files
-from lissom.api.load import Overrides, PathLike, open_original
+from lissom.api.load import Overrides, PathLike, load, open_original
 from lissom.api.result import new_files
 from lissom.api.subjects import Reading, encoder_subject, find_language_model, refuse_given
 from lissom.api.tables import write_table
@@ -32,6 +34,8 @@ from lissom.runtime.backends import precision_name
 from lissom.runtime.model import source_for
 from lissom.runtime.workload import Workload, torch_threads, versions
 from lissom.training.crew import joined
+
+_OPEN_GATES = "The heads are those of the last stage, with any gates open."
 
 
 def inspect(
@@ -88,6 +92,7 @@ def inspect(
     ):
         workload = replace(workload, device=crew.device(workload.device))
         announce("Loading the model")
+        adaptive = False
         if language := find_language_model(model, options):
             datasets = read(documents := reading.documents(language, options))
             decoder = language.open(
@@ -99,7 +104,7 @@ def inspect(
             refuse_given("an encoder", max_memory=max_memory)
             original = open_original(model, options, any_head=True)
             datasets, name, revision = read(original.preprocessing), original.name, original.revision
-            dtype = reading.dtype(torch.float32, workload.device)
+            dtype, adaptive = reading.dtype(torch.float32, workload.device), original.is_adaptive
             subject = encoder_subject(original, datasets[0].examples[0], dtype, workload.device)
         if not subject.mixtures and (no_attention or not subject.layers):
             raise OptionError("the model has no experts, so without attention there is nothing to inspect")
@@ -110,6 +115,9 @@ def inspect(
         if not crew.leads:
             return None  # type: ignore[return-value]
         tables = study.tables(observations)
+
+        decided = _decisions(model, options, workload, datasets, announce) if adaptive else {}
+        tables |= _decision_tables(decided)
 
         announce("Writing the report")
         found = findings(tables, {seen.dataset.name: seen.inputs for seen in observations}, subject.is_text)
@@ -131,12 +139,22 @@ def inspect(
             },
             "versions": versions(),
             "datasets": [dataset_record(seen) for seen in observations],
-            "notes": notes_on(subject, observations),
+            "decisions": {title: one.headline for title, one in decided.items()},
+            "notes": notes_on(subject, observations) + [_OPEN_GATES] * adaptive,
             "findings": [asdict(finding) for finding in found],
         }
         inputs = views.shown_inputs(subject, observations, every=not data)
         probe = [views.shown_probe(subject, seed)] if subject.is_text and not no_attention else []
-        page = page_of(subject, summary, found, tables, datasets, inputs + probe, narrowed)
+        page = page_of(
+            subject,
+            summary,
+            found,
+            tables,
+            datasets,
+            inputs + probe,
+            narrowed,
+            [one.section(title) for title, one in decided.items()],
+        )
         with new_files() as (files, place):
             (place / folder.REPORT).write_text(page, "utf-8")
             for title, table in tables.items():
@@ -148,6 +166,35 @@ def inspect(
     if out is not None:
         result.save(out)
     return result
+
+
+def _decisions(
+    model: object,
+    options: Overrides,
+    workload: Workload,
+    datasets: list[Dataset],
+    announce: Callable[[str], None],
+) -> dict[str, Decisions]:
+    loaded, decided = load(model, **asdict(workload), **vars(options)), {}
+    for dataset in datasets:
+        examples = [dataset.examples[row] for row in sorted(dataset.order)]
+        announce(f"Following the decisions on {dataset.name}")
+        decided[dataset.name] = Decisions(loaded, examples)
+    return decided
+
+
+def _decision_tables(decided: dict[str, Decisions]) -> Tables:
+    parts = (
+        {"decisions": "table", "costs": "inputs", "usage": "usage", "class_costs": "classes"}
+        if decided
+        else {}
+    )
+    return {
+        title: pd.concat({name: getattr(one, part) for name, one in decided.items()}, names=["dataset", None])
+        .reset_index("dataset")
+        .reset_index(drop=True)
+        for title, part in parts.items()
+    }
 
 
 def _named(data: Sequence[object], text: str | Sequence[str] | None) -> dict[str, object]:

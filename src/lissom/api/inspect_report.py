@@ -71,6 +71,7 @@ def printed(summary: dict[str, Any], found: Sequence[Finding]) -> str:
     if (rest := len(sentences) - _FINDINGS_PRINTED) > 0:
         sentences[_FINDINGS_PRINTED:] = [f"The report has {rest} more."]
     rows = [("Findings" * (place == 0), sentence) for place, sentence in enumerate(sentences)]
+    rows += [("Decisions", f"{name}: " * several + line) for name, line in summary["decisions"].items()]
     return report_text.aligned([*_headline(summary), *rows, *(("Note", note) for note in summary["notes"])])
 
 
@@ -82,6 +83,7 @@ def page_of(
     datasets: Sequence[Dataset],
     inputs: Sequence[tuple[str, Example]],
     narrowed: tuple[set[int], set[int]],
+    decisions: Sequence[dict[str, Any]],
 ) -> str:
     (layers, heads), own = narrowed, subject.preprocessing
     items = [example.fetch() for _, example in inputs]
@@ -115,5 +117,13 @@ def page_of(
                 own.picture(own.prepare(examples[name][row].fetch())), 96
             )
     return inspect_page(
-        _headline(summary), summary["notes"], found, tables, shown, kept, pictures, subject.class_token
+        _headline(summary),
+        summary["notes"],
+        found,
+        tables,
+        shown,
+        kept,
+        pictures,
+        subject.class_token,
+        decisions,
     )

@@ -11,11 +11,15 @@ from lissom.data.texts import TextPreprocessing
 from lissom.errors import ModelError, OptionError
 from lissom.families.original import Opaque, Original
 from lissom.runtime import atomic, folder
+from lissom.runtime.backends import Runner
+from lissom.runtime.escalation import Escalating
 from lissom.runtime.model import Model, as_source, in_pytorch, open_folder
 from lissom.runtime.workload import Workload
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from lissom.api.decisions import Decisions
 
 PathLike = str | os.PathLike[str]
 Source = TypeVar("Source", bound=Original | Opaque)
@@ -78,6 +82,30 @@ class Overrides:
         return replace(source, preprocessing=preprocessing, classes=classes)
 
 
+class LoadedModel(Model):
+    @classmethod
+    def of(cls, model: Model) -> "LoadedModel":
+        return cls(model.source, model.runner, model.engine, model.workload)
+
+    def decisions(self, inputs: object) -> "Decisions":
+        """What a slimmed model uses of each layer for each of `inputs`, which are as for `predict`."""
+        from lissom.api.decisions import Decisions
+
+        return Decisions(self, self.examples_of(inputs, labels=True))
+
+
+def _at_effort(runner: Runner, effort: float | None) -> Runner:
+    if effort is None:
+        return runner
+    if not effort >= 0:
+        raise OptionError(f"--effort must be 0 or more, not {effort:g}")
+    if not isinstance(runner, Escalating):
+        raise OptionError(
+            "--effort is for a model that escalates, and this one has one stage; drop the option"
+        )
+    return replace(runner, effort=effort)
+
+
 def _saved_folder(model: object) -> Path | None:
     if isinstance(model, str | os.PathLike) and folder.holds_model(path := Path(model).expanduser()):
         return path
@@ -110,11 +138,13 @@ def load(
     device: str | None = None,
     threads: int | None = None,
     runtime: str | None = None,
+    effort: float | None = None,
     **overrides: Any,
-) -> Model:
+) -> LoadedModel:
     """A slimmed model on the fastest runtime that answers rightly here, or any other MODEL in PyTorch.
 
-    `runtime` limits the choice to "openvino", "onnxruntime" or "pytorch". `overrides` are `revision`,
+    `runtime` limits the choice to "openvino", "onnxruntime" or "pytorch". If the model escalates, an `effort`
+    below 1 trades quality for speed, and one above 1 the reverse. `overrides` are `revision`,
     `arch`, `labels` and `output`; for photos `mean`, `std`, `resize`, `fit` and `interpolation`; and for
     text `tokenizer`, `prompt` and `max_length`.
     """
@@ -124,14 +154,15 @@ def load(
     if isinstance(model, Model):
         source = options.applied_to(model.source)
         if isinstance(source, Original) and source.signature != model.source.signature:
-            return in_pytorch(source, model.workload)
-        return Model(source, model.runner, model.engine, model.workload)
-    if runtime not in (None, "pytorch"):
+            model = in_pytorch(source, model.workload)
+    elif runtime in (None, "pytorch"):
+        model = in_pytorch(source := open_original(model, options), Workload.of(batch_size, threads, device))
+    else:
         raise OptionError(
             f"--runtime {runtime} needs a folder that `lissom slim` or `distill` wrote; "
             "other models run in PyTorch"
         )
-    return in_pytorch(open_original(model, options), Workload.of(batch_size, threads, device))
+    return LoadedModel(source, _at_effort(model.runner, effort), model.engine, model.workload)
 
 
 def tune(

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lissom.api import slim_language
-from lissom.api.load import Overrides, PathLike, open_original
+from lissom.api.load import LoadedModel, Overrides, PathLike, open_original
 from lissom.api.result import Files, Result, new_files
 from lissom.api.subjects import Reading, find_language_model, refuse_given
 from lissom.data.images import ImagePreprocessing
 from lissom.errors import OptionError
 from lissom.nn import PatchSpec
+from lissom.nn.survivors import surviving_patches
 from lissom.report import figures, pages, text
 from lissom.report.progress import showing_progress
 from lissom.results import Summary
@@ -25,6 +26,7 @@ from lissom.slimming.causal.corpus import read_texts
 from lissom.slimming.clock import Clock
 from lissom.slimming.goal import Goal, Request
 from lissom.slimming.job import Job, prepare
+from lissom.slimming.levers import Levers
 from lissom.slimming.plan import read_plan
 from lissom.slimming.verdict import Verdict
 from lissom.training.crew import joined
@@ -42,7 +44,7 @@ class SlimResult(Result):
 
     def __init__(self, model: Model, summary: Summary, files: Files) -> None:
         super().__init__(asdict(summary), text.summary_text(summary), files, folder.own_files)
-        self.model = model
+        self.model = LoadedModel.of(model)
 
 
 def slim(
@@ -54,6 +56,9 @@ def slim(
     min_agreement: float | None = None,
     speedup: float | None = None,
     size: float | None = None,
+    compute: float | None = None,
+    adaptive: bool = False,
+    levers: Sequence[str] | str | None = None,
     protect: Sequence[str | int] | str = (),
     keep_index: bool = False,
     only_classes: bool = False,
@@ -65,7 +70,7 @@ def slim(
     batch_size: int = 8,
     device: str | None = None,
     threads: int | None = None,
-    minutes: float = 15,
+    minutes: float | None = None,
     seed: int | None = None,
     plan: PathLike | None = None,
     precision: str | None = None,
@@ -77,7 +82,9 @@ def slim(
     """The fastest version of `model` that stays within a quality budget on `data`.
 
     The budget is `max_drop` points of accuracy (1 by default) or, without labels, `min_agreement` percent
-    of answers unchanged (95). `speedup` or `size` asks for the best quality that reaches that instead.
+    of answers unchanged (95). `speedup` or `size` asks for the best quality that reaches that instead, and
+    `compute` for gates that use that share of the multiply-adds. `adaptive` adds gates to the search, and
+    `levers` names all that it may use.
     For a causal language model `max_drop` is the rise in perplexity, in percent (10), and the result is a
     `LanguageResult`; otherwise it is a `SlimResult`. `overrides` are as for `load`; docs/slimming.md
     describes every option.
@@ -89,7 +96,10 @@ def slim(
         size,
         [protect] if isinstance(protect, str) else list(protect or ()),
         keep_index,
+        compute,
     )
+    allowed = Levers.of(levers, adaptive, bool(compute))
+    minutes = (30 if adaptive or "gates" in allowed else 15) if minutes is None else minutes
     workload = Workload.of(batch_size, threads, device)
     if not 0 < minutes < math.inf or (limit is not None and limit < 1) or (seed or 0) < 0:
         raise OptionError("--minutes and --limit must be above zero, and --seed must not be negative")
@@ -98,10 +108,17 @@ def slim(
     reading, stated = Reading(precision, no_special_tokens, chat_template), Overrides.of(overrides)
     target, replay = (None if path is None else Path(path).expanduser() for path in (out, plan))
     options = asdict(request) | asdict(workload) | {"only_classes": only_classes, "no_labels": no_labels}
-    options |= {"limit": limit, "minutes": minutes}
+    options |= {"limit": limit, "minutes": minutes, "levers": sorted(allowed.chosen)}
 
     def of_language(language: "LanguageModel") -> Result:
-        unfit = {"min_agreement": min_agreement, "protect": request.protect, "keep_index": keep_index}
+        unfit = {
+            "min_agreement": min_agreement,
+            "protect": request.protect,
+            "keep_index": keep_index,
+            "adaptive": adaptive,
+            "levers": levers,
+            "compute": compute,
+        }
         refuse_given("a language model", **unfit, only_classes=only_classes, label_column=label_column)
         if target:
             atomic.check_replaceable(target, slim_language.own_files)
@@ -123,6 +140,7 @@ def slim(
         if target:
             atomic.check_replaceable(target, folder.own_files)
         original = open_original(model, stated)
+        usable = allowed.for_model(original.spec, request.by_quality)
         source = source_for(original.preprocessing, text_column, label_column, labels=not no_labels)
         examples, set_aside = source.read_with_check(data, eval_data)
         for name in request.protect if original.classes else ():
@@ -143,7 +161,9 @@ def slim(
         )
         job = replace(job, crew=crew)
         with new_files() as (files, place):
-            summary, verdict = pipeline.slim(job, Goal.of(request, job), replayed, place, clock, options)
+            summary, verdict = pipeline.slim(
+                job, Goal.of(request, job), usable, replayed, place, clock, options
+            )
             folder.write_json(place / folder.SUMMARY, asdict(summary))
             (place / folder.REPORT).write_text(_page(job, verdict, summary), "utf-8")
         return SlimResult(verdict.model, summary, files)
@@ -169,7 +189,7 @@ def _page(job: Job, verdict: Verdict, summary: Summary) -> str:
     if not (isinstance(stem, PatchSpec) and isinstance(photos, ImagePreprocessing)):
         return pages.slim_page(summary, [], [])
     samples = range(min(_SAMPLE_PHOTOS, len(pool)))
-    masks = account.surviving_patches(model, pool.batch(samples, model.device))
+    masks = surviving_patches(model, pool.batch(samples, model.device)["pixel_values"])
     views = [
         figures.token_views(
             photos.picture(pool.inputs[row]), {layer: mask[row] for layer, mask in masks.items()}, stem

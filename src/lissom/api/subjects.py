@@ -72,7 +72,7 @@ def encoder_subject(original: Original, first: Example, dtype: torch.dtype, devi
     model: nn.Module = anatomy.model
     if isinstance(model, Encoder):
         return Subject.of_encoder(
-            of_encoder(copy.deepcopy(model.dequantised()).to(device, dtype)), preprocessing
+            of_encoder(copy.deepcopy(model.dequantised().changed(gates=())).to(device, dtype)), preprocessing
         )
     if isinstance(preprocessing, ImagePreprocessing) and "float" in str(
         getattr(item := first.fetch(), "dtype", "")

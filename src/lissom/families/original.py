@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from lissom.data.labels import Classes
 from lissom.data.pool import Preprocessing
 from lissom.families.anatomy import Anatomy
-from lissom.nn import EncoderSpec
+from lissom.nn import Encoder, EncoderSpec
 from lissom.results import Task
 
 
@@ -35,6 +35,12 @@ class Original:
     revision: str | None
     preprocessing: Preprocessing
     classes: Classes  # none for an embedder
+    scouts: tuple[Encoder, ...] = ()  # of a slimmed model: the stages that answer before this one
+    uncut: EncoderSpec | None = None  # and what it was slimmed from
+
+    @property
+    def is_adaptive(self) -> bool:
+        return bool(self.scouts or self.spec.gates)
 
     @property
     def spec(self) -> EncoderSpec:

@@ -61,12 +61,15 @@ class Mlp(Residual):
         self.up = nn.Linear(self.layer.width, self.layer.neurons * (1 + spec.gated))
         self.down = nn.Linear(self.layer.neurons, self.layer.width)
 
-    def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+    def change(self, x: Tensor) -> Tensor:
         hidden, activate = self.up(self.entering(x)), ACTIVATIONS[self.activation]
         if self.gated:
             gate, plain = hidden.split(self.layer.neurons, -1)
-            return self.leaving(x, self.down(activate(gate) * plain)), layout
-        return self.leaving(x, self.down(activate(hidden))), layout
+            return self.down(activate(gate) * plain)
+        return self.down(activate(hidden))
+
+    def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+        return self.leaving(x, self.change(x)), layout
 
 
 class Attention(Residual):
@@ -81,6 +84,10 @@ class Attention(Residual):
     def by_head(self, x: Tensor) -> Tensor:
         """(B, N, heads * d) -> (B, heads, N, d)."""
         return x.reshape(x.shape[0], x.shape[1], self.layer.heads, self.layer.head_width).transpose(1, 2)
+
+    def distance_bias(self, places: Tensor) -> Tensor | None:
+        """(B, heads, N, N) for tokens at `places` (B, N) in a text, if the model has such a bias."""
+        return None
 
     @staticmethod
     def mix(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
@@ -181,20 +188,19 @@ class TextAttention(Attention):
         if self.reach:
             self.position_bias = nn.Parameter(torch.empty(self.layer.heads, 2 * self.reach + 1))
 
+    def distance_bias(self, places: Tensor) -> Tensor | None:
+        if not self.reach:
+            return None
+        distances = (places[:, None] - places[:, :, None]).clamp(-self.reach, self.reach)
+        return self.position_bias[:, distances + self.reach].transpose(0, 1)
+
     def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
         text = layout.text
         assert text is not None
         query, key, value = map(self.by_head, text.unpack(self.up(x)).split(self.inner, -1))
-        bias = (~text.mask[:, None, None]).to(query.dtype) * packing.HIDDEN
-        mask_bias = bias
-        if self.reach:
-            places = torch.arange(text.mask.shape[1], device=x.device)
-            bias = (
-                bias
-                + self.position_bias[
-                    :, (places - places[:, None]).clamp(-self.reach, self.reach) + self.reach
-                ]
-            )
+        mask_bias = (~text.mask[:, None, None]).to(query.dtype) * packing.HIDDEN
+        distances = self.distance_bias(torch.arange(text.mask.shape[1], device=x.device)[None])
+        bias = mask_bias if distances is None else mask_bias + distances
         mixed = self.mix(query, key, value, bias)
         if self.layer.tokens is not None:
             scores = None

@@ -7,9 +7,11 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor, nn
 
-from lissom.nn.block import Block
+from lissom.nn.block import Block, Layout
+from lissom.nn.gates import Policy
 from lissom.nn.heads import Head, Readout
 from lissom.nn.int8 import Int8Linear
+from lissom.nn.skipping import Exact, Masking, Packed, Visit, through_gates
 from lissom.nn.spec import EncoderSpec, PatchSpec
 from lissom.nn.stems import PatchStem, WordStem
 
@@ -31,6 +33,7 @@ class Encoder(nn.Module):
                 PatchStem(spec, spec.stem) if isinstance(spec.stem, PatchSpec) else WordStem(spec, spec.stem)
             )
             self.blocks = nn.ModuleList(Block(spec, index) for index in range(len(spec.layers)))
+            self.policies = nn.ModuleList(Policy(spec, index) for index in range(len(spec.gates)))
             self.readout, self.head = Readout(spec), Head(spec.head, spec.features)
             for name in spec.int8:
                 linear = cast(nn.Linear, self.get_submodule(name))
@@ -69,9 +72,26 @@ class Encoder(nn.Module):
     def features(self, *inputs: Tensor, **named: Tensor) -> Tensor:
         """What the head reads: (B, features)."""
         x, layout = self.stem(*inputs, **named)
+        if self.spec.gates:
+            return self._through_gates(x, layout, None, None)[0]
         for block in self.blocks:
             x, layout = block(x, layout)
         return self.readout(x, layout)
+
+    def visit(
+        self, batch: Mapping[str, Tensor], way: Masking | None = None, noise: torch.Generator | None = None
+    ) -> tuple[Tensor, list[Visit]]:
+        """The features of an encoder with gates, and what each block did."""
+        x, layout = self.stem(**batch)
+        return self._through_gates(x, layout, way, noise)
+
+    def _through_gates(
+        self, x: Tensor, layout: Layout, way: Masking | None, noise: torch.Generator | None
+    ) -> tuple[Tensor, list[Visit]]:
+        way = way or (Packed() if self.training or self.spec.int8 or torch.jit.is_tracing() else Exact())
+        blocks = zip(self.blocks, self.policies, strict=True)
+        x, layout, visits = through_gates(self.spec, blocks, x, layout, way, noise)
+        return self.readout(x, layout), visits
 
     def forward(self, *inputs: Tensor, **named: Tensor) -> Tensor:
         """`pixel_values` (B, C, H, W), or `input_ids` and `attention_mask` (B, L) -> (B, outputs)."""

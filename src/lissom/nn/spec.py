@@ -64,6 +64,15 @@ class LayerSpec:
 
 
 @dataclass(frozen=True)
+class GateSpec:
+    """What each input decides for itself before one block."""
+
+    attention: bool = False  # the sublayer, and each of its heads
+    mlp: bool = False
+    tokens: bool = False
+
+
+@dataclass(frozen=True)
 class DenseSpec:
     outputs: int
     activation: Activation = "identity"
@@ -97,8 +106,11 @@ class EncoderSpec:
     eps: float
     gated: bool = False  # whether a neuron is an activated projection times a plain one
     int8: tuple[str, ...] = ()  # names of the linear layers that are quantised
+    gates: tuple[GateSpec, ...] = ()  # for each layer, or for none
 
     def __post_init__(self) -> None:
+        if self.gates and not (self.can_be_gated and len(self.gates) == len(self.layers)):
+            raise ValueError("the gates do not fit the layers")
         reduced = False
         for index, (layer, (entering, leaving)) in enumerate(zip(self.layers, self.flow, strict=True)):
             if layer.pooled and (reduced or self.is_text):
@@ -113,6 +125,11 @@ class EncoderSpec:
     def is_text(self) -> bool:
         """Text encoders normalise after each sublayer, and image encoders before."""
         return isinstance(self.stem, WordSpec)
+
+    @property
+    def can_be_gated(self) -> bool:
+        """Gates take the place of every other way to have fewer tokens."""
+        return not (self.stem.window or any(layer.pooled or layer.tokens for layer in self.layers))
 
     @property
     def width(self) -> int:

@@ -15,7 +15,7 @@ from lissom.results import ClassScore, Quality
 
 # The share of changed answers that is a net loss of accuracy, by the original's accuracy: the more it gets
 # right, the fewer changes can be gains. It counts for as much as _PRIOR_CHANGES observed changes.
-_NET_LOSS = ([85, 97.5, SATURATED], [0.25, 0.45, 1])
+_NET_LOSS = ([85, 97.5, SATURATED], [0.25, 0.6, 1])
 _PRIOR_CHANGES = 20
 # The share of clear answers that may lose half of their lead.
 _MOST_FADED = 0.03

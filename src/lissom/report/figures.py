@@ -56,7 +56,11 @@ def token_views(
     if stem.margin is None:
         picture = picture.resize(stem.covered[::-1])
     views, layers = [("Input", thumbnail(picture))], list(masks)
-    for place in np.unique(np.linspace(len(layers) - 1, 0, _LAYERS_SHOWN + 1)[:-1].round().astype(int)):
+    for place in (
+        np.unique(np.linspace(len(layers) - 1, 0, _LAYERS_SHOWN + 1)[:-1].round().astype(int))
+        if layers
+        else ()
+    ):
         mask, (top, left) = masks[layers[place]], stem.margin or (0, 0)
         shown = Image.new("L", picture.size)
         shown.paste(Image.fromarray(np.kron(mask, np.full(stem.patch, 255)).astype(np.uint8)), (left, top))

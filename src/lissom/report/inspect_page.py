@@ -86,6 +86,7 @@ def inspect_page(
     kept: int,
     pictures: Mapping[tuple[str, int], str],
     class_token: bool,
+    decisions: Sequence[Mapping[str, Any]],
 ) -> str:
     """`kept` is how many weights each query has in the maps; `pictures` are by data set and row."""
     scripted = {name: tables[name] for name in _SCRIPTED if name in tables}
@@ -116,6 +117,7 @@ def inspect_page(
         findings=findings,
         several=len({one.dataset for one in shown if one.name}) > 1,
         tables=tables,
+        decisions=decisions,
         charts={name: figures.chart(figure) for name, figure in main_figures(tables).items()},
         data=data,
         script=script,

@@ -23,12 +23,12 @@ _MOST_TOKENS_NAMED = 64
 _literal = rc_context({"text.parse_math": False, "axes.formatter.use_mathtext": False})
 
 
-def _panels(rows: int, columns: int, width: float, height: float, **shared: Any) -> tuple[Figure, np.ndarray]:
+def panels(rows: int, columns: int, width: float, height: float, **shared: Any) -> tuple[Figure, np.ndarray]:
     figure = Figure(figsize=(width, height), layout="constrained")
-    panels = figure.subplots(rows, columns, squeeze=False, **shared)
-    for axes in panels.flat:
+    frames = figure.subplots(rows, columns, squeeze=False, **shared)
+    for axes in frames.flat:
         axes.spines[["top", "right"]].set_visible(False)
-    return figure, panels
+    return figure, frames
 
 
 def _series(table: pd.DataFrame, by: str = "dataset") -> list[tuple[str, pd.DataFrame, str, str]]:
@@ -36,14 +36,14 @@ def _series(table: pd.DataFrame, by: str = "dataset") -> list[tuple[str, pd.Data
     return [(f" {printable(name)[:60]}", own, colour, marker) for (name, own), colour, marker in groups]
 
 
-def _counting(axes: Any, **labels: str) -> None:
-    axes.xaxis.set_major_locator(MaxNLocator(16, integer=True))
+def counting(axes: Any, most: int = 16, **labels: str) -> None:
+    axes.xaxis.set_major_locator(MaxNLocator(most, integer=True))
     axes.set(**labels)
 
 
 def _matrix(table: pd.DataFrame, rows: str, columns: str, values: str) -> Figure:
     grid = table.pivot(index=rows, columns=columns, values=values)
-    figure, ((axes,),) = _panels(1, 1, 6, 5)
+    figure, ((axes,),) = panels(1, 1, 6, 5)
     figure.colorbar(axes.imshow(grid, cmap="viridis", aspect="auto"), label=values.replace("_", " "))
     axes.set_xticks(range(grid.shape[1]), grid.columns, fontsize=8)
     axes.set_yticks(range(len(grid)), grid.index, fontsize=8)
@@ -61,12 +61,12 @@ def similarity(pairs: pd.DataFrame) -> Figure:
 
 @_literal
 def entropy_by_depth(heads: pd.DataFrame) -> Figure:
-    figure, ((axes,),) = _panels(1, 1, 8, 3.2)
+    figure, ((axes,),) = panels(1, 1, 8, 3.2)
     for name, own, colour, marker in _series(heads):
         spread = own.groupby("layer")["entropy"].agg(["mean", "min", "max"])
         axes.plot(spread["mean"], color=colour, marker=marker, label=name)
         axes.fill_between(spread.index, spread["min"], spread["max"], color=colour, alpha=0.15, linewidth=0)
-    _counting(axes, xlabel="Layer", ylabel="Entropy in nats: mean and range")
+    counting(axes, xlabel="Layer", ylabel="Entropy in nats: mean and range")
     axes.legend()
     return figure
 
@@ -74,8 +74,8 @@ def entropy_by_depth(heads: pd.DataFrame) -> Figure:
 @_literal
 def importance(heads: pd.DataFrame) -> Figure:
     rivals = [name for name in ("variance", "entropy", "ablation") if name in heads]
-    figure, (panels,) = _panels(1, len(rivals), 4.2 * len(rivals), 3.4, sharey=True)
-    for axes, rival in zip(panels, rivals, strict=True):
+    figure, (frames,) = panels(1, len(rivals), 4.2 * len(rivals), 3.4, sharey=True)
+    for axes, rival in zip(frames, rivals, strict=True):
         for name, own, colour, marker in _series(heads[heads["importance"] > 0]):
             axes.scatter(own[rival], own["importance"], 14, colour, marker=marker, alpha=0.75, label=name)
         wide = rival != "entropy" and (heads[rival] > 0).all()
@@ -85,15 +85,15 @@ def importance(heads: pd.DataFrame) -> Figure:
                 axis.set_major_locator(LogLocator(numticks=5))
             axis.set_major_formatter("{x:.3g}")
             axis.set_minor_formatter("")
-    panels[0].set(ylabel="Estimated importance")
-    panels[0].legend()
+    frames[0].set(ylabel="Estimated importance")
+    frames[0].legend()
     return figure
 
 
 @_literal
 def expert_shares(experts: pd.DataFrame, layers: Sequence[int]) -> Figure:
-    figure, panels = _panels(len(layers), 1, 10, 2.4 * len(layers))
-    for (axes,), layer in zip(panels, layers, strict=True):
+    figure, frames = panels(len(layers), 1, 10, 2.4 * len(layers))
+    for (axes,), layer in zip(frames, layers, strict=True):
         series = _series(experts[experts["layer"] == layer])
         for place, (name, own, colour, _) in enumerate(series):
             width = 0.8 / len(series)
@@ -105,14 +105,14 @@ def expert_shares(experts: pd.DataFrame, layers: Sequence[int]) -> Figure:
                 label=name,
             )
         axes.axhline(100 / len(own), color="black", linestyle="--", linewidth=1, label=" An even share")
-        _counting(axes, xlabel="Expert", ylabel="Share of the tokens, %", title=f"Layer {layer}")
-    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside right upper")
+        counting(axes, xlabel="Expert", ylabel="Share of the tokens, %", title=f"Layer {layer}")
+    figure.legend(*frames[0, 0].get_legend_handles_labels(), loc="outside right upper")
     return figure
 
 
 @_literal
 def divergence(differences: pd.DataFrame) -> Figure:
-    figure, ((axes,),) = _panels(1, 1, 10, 3.4)
+    figure, ((axes,),) = panels(1, 1, 10, 3.4)
     named = differences.assign(pair=differences["a"] + " and " + differences["b"])
     for name, own, colour, marker in _series(named, "pair"):
         axes.plot(
@@ -120,7 +120,7 @@ def divergence(differences: pd.DataFrame) -> Figure:
         )
         real = own[own["p"] <= SIGNIFICANCE]
         axes.plot(real["layer"], real["divergence"], marker, color=colour)
-    _counting(
+    counting(
         axes,
         xlabel=f"Layer (filled: corrected p of {SIGNIFICANCE} or less)",
         ylabel="Jensen-Shannon divergence, bits",
@@ -144,16 +144,16 @@ def _shown(layer: LayerMaps) -> np.ndarray:
 
 
 def head_grid(maps: Maps[LayerMaps], heads: Sequence[int]) -> Figure:
-    figure, panels = _panels(
+    figure, frames = panels(
         len(maps.layers), len(heads), 1.1 * len(heads) + 0.4, 1.1 * len(maps.layers) + 0.3
     )
-    for row, (number, layer) in zip(panels, maps.layers.items(), strict=True):
+    for row, (number, layer) in zip(frames, maps.layers.items(), strict=True):
         for axes, head in zip(row, heads, strict=True):
             axes.set(xticks=[], yticks=[], frame_on=False)
             if head in layer.heads:
                 _draw(axes, maps, _shown(layer)[layer.heads.index(head)])
         row[0].set_ylabel(f"Layer {number}", fontsize=8)
-    for axes, head in zip(panels[0], heads, strict=True):
+    for axes, head in zip(frames[0], heads, strict=True):
         axes.set_title(f"Head {head}", fontsize=8)
     return figure
 
@@ -161,7 +161,7 @@ def head_grid(maps: Maps[LayerMaps], heads: Sequence[int]) -> Figure:
 @_literal
 def one_map(maps: Maps[LayerMaps], place: tuple[int, int] | None) -> Figure:
     """Of a layer and a head; with none, the rollout."""
-    figure, ((axes,),) = _panels(1, 1, 6.5, 5.5)
+    figure, ((axes,),) = panels(1, 1, 6.5, 5.5)
     values = maps.rollout
     if place:
         values = _shown(maps.layers[place[0]])[maps.layers[place[0]].heads.index(place[1])]

@@ -107,9 +107,25 @@ def headline(summary: Summary) -> list[tuple[str, str]]:
         ("Time", f"{speed.slimmed.ms:.3g} ms an input on {speed.slimmed.runtime}, {workload}"),
         ("Speed-up", f"{speed.over_pytorch:.1f}x the original in PyTorch fp32 ({speed.original.ms:.3g} ms)"),
         ("", f"{speed.over_same_runtime:.1f}x the original on {same.runtime} ({same.ms:.3g} ms)"),
+        *_adaptation(summary),
         _parameters(*summary.parameters),
         _inputs(data),
         ("Preprocessing", summary.preprocessing),
+    ]
+
+
+def _adaptation(summary: Summary) -> list[tuple[str, str]]:
+    if not (own := summary.adaptation):
+        return []
+    latency = summary.speed.latency
+    escalated = "" if own.escalated is None else f"; {own.escalated:.0f}% of the inputs escalate"
+    return [
+        (
+            "Latency",
+            f"a batch takes {latency.mean:.3g} ms on average, "
+            f"and {latency.p95:.3g} ms at the 95th percentile",
+        ),
+        ("Compute", f"{own.compute:.1%} of the original's multiply-adds on average{escalated}"),
     ]
 
 

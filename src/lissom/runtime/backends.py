@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lissom.data.batch import Batch
 from lissom.nn import Encoder
-from lissom.runtime import openvino
+from lissom.runtime import openvino, pieces
 from lissom.runtime.export import to_onnx
 from lissom.runtime.workload import Workload, has_fast_bf16, torch_threads
 
@@ -79,13 +79,20 @@ class Program:
             {name: x[:2].cpu() for name, x in self.example.items()},
         )
 
+    @cached_property
+    def _pieces(self) -> list[bytes]:
+        return pieces.graphs_of(
+            cast(Encoder, _placed(cast(Encoder, self.module), "cpu", torch.float32)), self.example
+        )
+
     def start(self, runtime: Runtime, workload: Workload) -> Runner:
         if runtime.backend == "openvino":
             streams = workload.streams if runtime.split else 1
-            session = openvino.Session(
-                self.onnx, runtime.precision, workload.batch_size, workload.threads, streams
-            )
-            return lambda batch: torch.from_numpy(session(_arrays(batch)))
+            sessions = [
+                openvino.Session(graph, runtime.precision, workload.batch_size, workload.threads, streams)
+                for graph in (self._pieces if pieces.suits(self.module) else [self.onnx])
+            ]
+            return lambda batch: torch.from_numpy(pieces.run(sessions, _arrays(batch)))
         if runtime.backend == "onnxruntime":
             return _onnx_runtime(self.onnx, workload)
         assert self.module is not None

@@ -20,8 +20,8 @@ class _InOrder(nn.Module):
         return self.module(**dict(zip(self.names, tensors, strict=True)))
 
 
-def to_onnx(module: nn.Module, example: Batch) -> bytes:
-    axes = {0: "batch", 1: "length"} if "input_ids" in example else {0: "batch"}
+def traced(module: nn.Module, example: Batch, free: dict[str, dict[int, str]], outputs: list[str]) -> bytes:
+    """`free` names the axes of each input and output that may have any size."""
     buffer = io.BytesIO()
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
@@ -31,9 +31,14 @@ def to_onnx(module: nn.Module, example: Batch) -> bytes:
             tuple(example.values()),
             buffer,  # type: ignore[arg-type]
             input_names=list(example),
-            output_names=["output"],
-            dynamic_axes={**dict.fromkeys(example, axes), "output": {0: "batch"}},
+            output_names=outputs,
+            dynamic_axes=free,
             opset_version=18,
             dynamo=False,
         )
     return buffer.getvalue()
+
+
+def to_onnx(module: nn.Module, example: Batch) -> bytes:
+    axes = {0: "batch", 1: "length"} if "input_ids" in example else {0: "batch"}
+    return traced(module, example, {**dict.fromkeys(example, axes), "output": {0: "batch"}}, ["output"])

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,13 +22,15 @@ from lissom.data.texts import TextPreprocessing
 from lissom.errors import ModelError, first_line
 from lissom.families.original import Signature
 from lissom.nn import Encoder, EncoderSpec
-from lissom.runtime import atomic
+from lissom.runtime import atomic, stages
 from lissom.runtime.backends import Program, Runtime
+from lissom.runtime.escalation import Scout
 from lissom.runtime.selection import EXACT_TOLERANCE, HALF_TOLERANCE, Probe
 from lissom.runtime.workload import Workload
 
-# Format 2 adds a stage that is only a graph. A folder states the oldest format that can hold it.
-FORMAT = 2
+# Format 2 adds a stage that is only a graph, and 3 adds gates and escalation. A folder states the oldest
+# format that can hold it.
+FORMAT = 3
 MANIFEST, WEIGHTS, GRAPH = "lissom.json", "model.safetensors", "model.onnx"
 TUNING, SUMMARY, REPORT = "runtime.json", "summary.json", "report.html"
 TOKENIZER, TOKENIZER_SETTINGS = "tokenizer.json", "tokenizer_config.json"
@@ -42,6 +45,7 @@ class Stage:
     spec: EncoderSpec
     kept: dict[str, list[int]]
     probe_tolerance: float
+    threshold: float | None = None  # an answer whose lead is less goes on to the next stage
 
     @property
     def signature(self) -> Signature:
@@ -63,6 +67,7 @@ class Manifest:
     plan: dict[str, Any]
     provenance: dict[str, Any]
     sha256: dict[str, str]
+    original: EncoderSpec | None = None  # what compute is counted against
 
 
 @dataclass(frozen=True)
@@ -75,11 +80,29 @@ class Tuning:
 
 
 @dataclass(frozen=True)
-class Saved:
-    manifest: Manifest
+class SavedStage:
     encoder: Encoder | None
     program: Program
     probe: Probe
+
+
+@dataclass(frozen=True)
+class Saved:
+    manifest: Manifest
+    stages: list[SavedStage]
+
+    @property
+    def encoder(self) -> Encoder | None:
+        """The strongest, unless the model is only a graph."""
+        return self.stages[-1].encoder
+
+    @property
+    def scouts(self) -> list[Scout]:
+        return [
+            Scout(own.encoder, stated.threshold)
+            for own, stated in zip(self.stages, self.manifest.stages, strict=True)
+            if own.encoder and isinstance(stated, Stage) and stated.threshold is not None
+        ]
 
 
 def _probe_seeds(takes: Preprocessing) -> torch.Tensor:
@@ -123,16 +146,28 @@ def write_model(
     plan: dict[str, Any],
     provenance: dict[str, Any],
     exact: bool = False,
+    scouts: Sequence[Scout] = (),
+    original: EncoderSpec | None = None,
 ) -> None:
     """Writes the manifest, weights and graph. An `exact` model will never be run in half precision."""
     seeds = _probe_seeds(preprocessing)
-    probe = Probe.of(encoder, _probe_inputs(seeds, preprocessing), exact)
-    tensors = {f"stages.0.{name}": tensor for name, tensor in encoder.state_dict().items()}
-    tensors |= {"probe.seeds": seeds, "probe.outputs": probe.outputs}
-    manifest = Manifest(
-        1, [Stage(encoder.spec, encoder.kept, probe.tolerance)], preprocessing, classes, plan, provenance, {}
-    )
-    _write(folder, manifest, encoder, probe, {WEIGHTS: tensors})
+    inputs, tensors = _probe_inputs(seeds, preprocessing), {"probe.seeds": seeds}
+    models, thresholds = [*(scout.model for scout in scouts), encoder], [scout.threshold for scout in scouts]
+    stated: list[Stage | GraphStage] = []
+    for number, (model, threshold) in enumerate(zip_longest(models, thresholds)):
+        probe = Probe.of(model, inputs, exact)
+        tensors |= {f"stages.{number}.{name}": tensor for name, tensor in model.state_dict().items()}
+        tensors[_probe_key(number)] = probe.outputs
+        stated.append(Stage(model.spec, model.kept, probe.tolerance, threshold))
+    graphs = [Program(model, inputs).onnx for model in models]
+    version = 3 if scouts or encoder.spec.gates else 1
+    manifest = Manifest(version, stated, preprocessing, classes, plan, provenance, {}, original)
+    graph = stages.joined(graphs, thresholds, encoder.spec.head.task) if scouts else graphs[0]
+    _write(folder, manifest, graph, {WEIGHTS: tensors})
+
+
+def _probe_key(stage: int) -> str:
+    return f"probe.outputs.{stage}" if stage else "probe.outputs"
 
 
 def write_graph(
@@ -155,8 +190,7 @@ def write_graph(
     _write(
         folder,
         manifest,
-        model,
-        probe,
+        Program(model, inputs).onnx,
         {WEIGHTS: weights, PROBE: {"probe.seeds": seeds, "probe.outputs": probe.outputs}},
     )
 
@@ -171,20 +205,17 @@ def serialised(tensors: dict[str, torch.Tensor]) -> bytes:
 def _write(
     folder: Path,
     manifest: Manifest,
-    model: nn.Module,
-    probe: Probe,
+    graph: bytes,
     files: dict[str, dict[str, torch.Tensor]],
 ) -> None:
     preprocessing = manifest.preprocessing
-    contents = {GRAPH: Program(model, probe.batches(2)[0]).onnx} | {
-        name: serialised(own) for name, own in files.items()
-    }
+    contents = {GRAPH: graph} | {name: serialised(own) for name, own in files.items()}
     if isinstance(preprocessing, TextPreprocessing) and preprocessing.tokenizer:
         contents[TOKENIZER] = preprocessing.tokenizer_file().encode()
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_max_length": preprocessing.max_length,
-            "model_input_names": list(probe.inputs),
+            "model_input_names": ["input_ids", "attention_mask"],
             "pad_token": json.loads(contents[TOKENIZER])["padding"]["pad_token"],
         }
         write_json(folder / TOKENIZER_SETTINGS, settings)
@@ -225,19 +256,27 @@ def read_model(folder: Path) -> Saved:
                 raise ValueError(f"{name} was cut short or changed")
         if isinstance(text := manifest.preprocessing, TextPreprocessing) and TOKENIZER in files:
             manifest = replace(manifest, preprocessing=replace(text, tokenizer=files[TOKENIZER].decode()))
-        (stage,) = manifest.stages
-        loaded = safetensors.torch.load(files[WEIGHTS if isinstance(stage, Stage) else PROBE])
-        tensors = {name.removeprefix("stages.0."): x for name, x in loaded.items()}
-        encoder = Encoder(stage.spec, tensors, stage.kept) if isinstance(stage, Stage) else None
-        if not len(manifest.labels) == len(manifest.labels.indices) == stage.signature.named_outputs:
-            raise ValueError(f"{MANIFEST} does not name each of the model's outputs")
-        inputs = _probe_inputs(tensors["probe.seeds"], manifest.preprocessing)
+        return _assembled(manifest, files)
     except (OSError, ValueError, LookupError, TypeError, RuntimeError, AttributeError) as error:
         raise ModelError(
             f"{folder} is damaged ({first_line(error)}); copy it again, or make it again"
         ) from error
-    probe = Probe(inputs, tensors["probe.outputs"], stage.probe_tolerance)
-    return Saved(manifest, encoder, Program(encoder, inputs, files[GRAPH]), probe)
+
+
+def _assembled(manifest: Manifest, files: dict[str, bytes]) -> Saved:
+    tensors = safetensors.torch.load(files[WEIGHTS if isinstance(manifest.stages[0], Stage) else PROBE])
+    inputs, own = _probe_inputs(tensors["probe.seeds"], manifest.preprocessing), []
+    graphs = stages.parted(files[GRAPH]) if len(manifest.stages) > 1 else [files[GRAPH]]
+    for number, (stage, graph) in enumerate(zip(manifest.stages, graphs, strict=True)):
+        weights = {name.removeprefix(f"stages.{number}."): x for name, x in tensors.items()}
+        encoder = Encoder(stage.spec, weights, stage.kept) if isinstance(stage, Stage) else None
+        if not len(manifest.labels) == len(manifest.labels.indices) == stage.signature.named_outputs:
+            raise ValueError(f"{MANIFEST} does not name each of the model's outputs")
+        probe = Probe(inputs, tensors[_probe_key(number)], stage.probe_tolerance)
+        own.append(SavedStage(encoder, Program(encoder, inputs, graph), probe))
+    if len((saved := Saved(manifest, own)).scouts) != len(own) - 1:
+        raise ValueError(f"{MANIFEST} does not give a threshold to each stage but the last")
+    return saved
 
 
 def read_tuning(folder: Path) -> Tuning | None:

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,19 +12,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lissom.data.batch import batch_size
+from lissom.data.batch import Batch, batch_size
 from lissom.data.labels import Classes
 from lissom.data.pool import Preprocessing, windows
 from lissom.data.sources import Example, Source
 from lissom.data.tensors import TensorPreprocessing
 from lissom.data.text_files import Columns
 from lissom.data.texts import TextPreprocessing
-from lissom.errors import DataError, OptionError, UnreadableError
+from lissom.errors import DataError, ModelError, OptionError, UnreadableError
 from lissom.families.anatomy import Upstream, of_encoder
 from lissom.families.original import Opaque, Original
+from lissom.nn import Encoder
 from lissom.results import Task
 from lissom.runtime import backends, folder
 from lissom.runtime.backends import Runner, Runtime
+from lissom.runtime.decisions import Decided, passages
+from lissom.runtime.escalation import Escalating, later_workload
 from lissom.runtime.selection import Race, race
 from lissom.runtime.workload import Workload, machine
 
@@ -37,9 +41,14 @@ class Model:
     """A model on its runtime, with its preprocessing and labels."""
 
     def __init__(
-        self, original: Original | Opaque, runner: Runner, runtime: Runtime, workload: Workload
+        self, source: Original | Opaque, runner: Runner, runtime: Runtime, workload: Workload
     ) -> None:
-        self.source, self.runner, self.engine, self.workload = original, runner, runtime, workload
+        self.source, self.runner, self.engine, self.workload = source, runner, runtime, workload
+
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether some inputs take longer than others of their size."""
+        return isinstance(self.source, Original) and self.source.is_adaptive
 
     @property
     def labels(self) -> list[str]:
@@ -76,6 +85,28 @@ class Model:
         """For one input."""
         return self.source.signature.shape
 
+    @cached_property
+    def encoders(self) -> list[Encoder]:
+        """Of a slimmed model, each stage in float."""
+        if not (isinstance(source := self.source, Original) and isinstance(source.anatomy.model, Encoder)):
+            raise ModelError(f"{source.name} makes no decisions; give a folder that `lissom slim` wrote")
+        return [stage.dequantised() for stage in (*source.scouts, source.anatomy.model)]
+
+    def decide(self, batch: Batch) -> Decided:
+        if isinstance(self.runner, Escalating):
+            outputs, stages = (part.cpu() for part in self.runner.routed(batch))
+        else:
+            outputs, stages = self.runner(batch).cpu(), torch.zeros(batch_size(batch), dtype=torch.long)
+        original = getattr(self.source, "uncut", None) or self.encoders[-1].spec
+        return Decided(outputs, stages, passages(self.encoders, original, batch, stages))
+
+    def examples_of(self, inputs: object, labels: bool = False) -> list[Example]:
+        """For a model of text, a string is a text."""
+        one_text = isinstance(inputs, str) and self.is_text
+        return source_for(self.preprocessing, None, None, whole=not labels).read(
+            [inputs] if one_text else inputs
+        )
+
     def __repr__(self) -> str:
         return f"<lissom model {self.source.name!r}: {self.task}, on {self.runtime}>"
 
@@ -105,10 +136,7 @@ class Model:
         """
         if isinstance(inputs, list | tuple) and not inputs:
             return np.empty((0, *self.output_shape), np.float32)
-        one_text = isinstance(inputs, str) and self.is_text
-        examples = source_for(self.preprocessing, None, None, whole=True).read(
-            [inputs] if one_text else inputs
-        )
+        examples = self.examples_of(inputs)
         outputs, truncated = np.empty((len(examples), *self.output_shape), np.float32), 0
         for row, answer in enumerate(self.answer(examples)):
             if isinstance(answer, UnreadableError):
@@ -159,9 +187,30 @@ def as_source(saved: folder.Saved, path: Path) -> Original | Opaque:
     manifest, name = saved.manifest, os.fspath(path)
     if saved.encoder is None:
         return Opaque(
-            manifest.stages[0].signature, name, manifest.preprocessing, manifest.labels, saved.program.onnx
+            manifest.stages[0].signature,
+            name,
+            manifest.preprocessing,
+            manifest.labels,
+            saved.stages[0].program.onnx,
         )
-    return Original(of_encoder(saved.encoder), name, None, manifest.preprocessing, manifest.labels)
+    scouts = tuple(scout.model for scout in saved.scouts)
+    return Original(
+        of_encoder(saved.encoder),
+        name,
+        None,
+        manifest.preprocessing,
+        manifest.labels,
+        scouts,
+        manifest.original,
+    )
+
+
+def _started(
+    stage: folder.SavedStage, preferred: Runtime | None, runtimes: list[Runtime], workload: Workload
+) -> Race:
+    """On the `preferred` runtime if that answers rightly, or else on the fastest that does."""
+    result = race(stage.program, [one for one in runtimes if one == preferred], workload, stage.probe)
+    return result if result.runners else race(stage.program, runtimes, workload, stage.probe)
 
 
 def open_folder(
@@ -196,12 +245,18 @@ def open_folder(
                 f"--runtime {backend} is not available on {workload.device}; use {' or '.join(names)}"
             )
         runtimes = [runtime for runtime in runtimes if runtime.backend == backend]
-    result = Race()
-    if here and here.workload.device == workload.device and here.runtime in runtimes:
-        result = race(saved.program, [here.runtime], workload, saved.probe)
-    if not result.runners:
-        result = race(saved.program, runtimes, workload, saved.probe)
-    model = Model(as_source(saved, path), result.runners[result.winner], result.winner, workload)
+    tuned = here.runtime if here and here.workload.device == workload.device else None
+    result = _started(saved.stages[0], tuned, runtimes, workload)
+    runner = result.runners[result.winner]
+    if scouts := saved.scouts:
+        fewer = later_workload(workload)
+        races = [_started(stage, result.winner, runtimes, fewer) for stage in saved.stages[1:]]
+        later = [own.runners[own.winner] for own in races]
+        for stage, started in zip(saved.stages[1:], later, strict=True):
+            # An odd input out has a graph of its own, which no caller should have to wait for.
+            started(stage.probe.batches(1)[0])
+        runner = Escalating(scouts[0].model.spec.head.task, [runner, *later], [s.threshold for s in scouts])
+    model = Model(as_source(saved, path), runner, result.winner, workload)
     if retune:
         folder.write_tuning(path, folder.Tuning(machine(), workload, result.winner))
     return model, result

@@ -26,28 +26,35 @@ class Session:
         self._graph, self._batch_size, self._streams = graph, batch_size, streams
         hint = precision.replace("fp", "f")
         self._settings = {"INFERENCE_PRECISION_HINT": hint, "INFERENCE_NUM_THREADS": threads}
-        self._requests: dict[tuple[int, int | None], list[Any]] = {}
+        self._requests: dict[tuple[int, tuple[int, ...] | None], list[Any]] = {}
         self._lock = threading.Lock()
 
-    def __call__(self, arrays: Arrays) -> np.ndarray:
+    def __call__(self, arrays: Arrays) -> list[np.ndarray]:
+        """Each of the graph's outputs."""
         with self._lock:
-            return self._texts(arrays) if "input_ids" in arrays else self._photos(arrays["pixel_values"])
+            return self._texts(arrays) if "input_ids" in arrays else self._photos(arrays)
 
-    def _photos(self, pixels: np.ndarray) -> np.ndarray:
+    def _photos(self, arrays: Arrays) -> list[np.ndarray]:
         """Fixed shapes run a tenth faster, so photos go through in full batches and then one by one."""
-        full, outputs = len(pixels) // self._batch_size * self._batch_size, []
-        for start in range(0, full, self._batch_size):
-            shares = np.split(pixels[start : start + self._batch_size], self._streams)
-            outputs += self._run([{"pixel_values": share} for share in shares], fixed=True)
-        for photo in pixels[full:]:
-            outputs += self._run([{"pixel_values": photo[None]}], fixed=True)
-        return np.concatenate(outputs)
+        count, size = len(next(iter(arrays.values()))), self._batch_size // self._streams
+        full = count // self._batch_size * self._batch_size
 
-    def _texts(self, arrays: Arrays) -> np.ndarray:
+        def rows(start: int, size: int) -> Arrays:
+            return {name: x[start : start + size] for name, x in arrays.items()}
+
+        calls = [
+            [rows(start + size * stream, size) for stream in range(self._streams)]
+            for start in range(0, full, self._batch_size)
+        ]
+        calls += [[rows(start, 1)] for start in range(full, count)]
+        outputs = [self._run(shares, fixed=True) for shares in calls]
+        return outputs[0] if len(outputs) == 1 else [*map(np.concatenate, zip(*outputs, strict=True))]
+
+    def _texts(self, arrays: Arrays) -> list[np.ndarray]:
         """Each stream gets texts of like length, and about as many tokens as the others."""
         mask = arrays["attention_mask"] > 0
         if self._streams == 1 or len(mask) < self._streams:
-            return self._run([arrays], fixed=False)[0]
+            return self._run([arrays], fixed=False)
         lengths = mask.sum(1)
         order = lengths.argsort()
         middles = lengths[order].cumsum() - lengths[order] / 2
@@ -62,11 +69,11 @@ class Session:
             for rows in groups
             if len(rows)
         ]
-        return np.concatenate(self._run(shares, fixed=False))[order.argsort()]
+        return [output[order.argsort()] for output in self._run(shares, fixed=False)]
 
     def _run(self, shares: list[Arrays], fixed: bool) -> list[np.ndarray]:
         streams = self._streams if len(shares) > 1 else 1
-        key = streams, len(next(iter(shares[0].values()))) if fixed else None
+        key = streams, next(iter(shares[0].values())).shape if fixed else None
         if key not in self._requests:
             model = core().read_model(self._graph)
             if fixed:
@@ -75,7 +82,7 @@ class Session:
             self._requests[key] = [compiled.create_infer_request() for _ in range(streams)]
         requests = self._requests[key][: len(shares)]
         if streams == 1:
-            return [requests[0].infer(shares[0], share_inputs=True)[0]]
+            return list(requests[0].infer(shares[0], share_inputs=True).to_tuple())
         try:
             for request, share in zip(requests, shares, strict=True):
                 request.start_async(share, share_inputs=True)
@@ -83,4 +90,5 @@ class Session:
             # Even on Ctrl-C: a request that is still running reads from arrays that are about to be freed.
             for request in requests:
                 request.wait()
-        return [request.get_output_tensor().data.copy() for request in requests]
+        parts = ([tensor.data for tensor in request.output_tensors] for request in requests)
+        return [*map(np.concatenate, zip(*parts, strict=True))]

@@ -46,6 +46,12 @@ class Probe:
             rounding = (
                 relative_error(encoder.dequantised()(**placed).cpu(), outputs) if encoder.spec.int8 else 0
             )
+            if encoder.spec.gates or any(layer.tokens for layer in encoder.spec.layers):
+                # Half precision tips the choice among tokens, in any runtime.
+                with torch.autocast(encoder.device.type, torch.bfloat16):
+                    rounding = max(
+                        rounding, relative_error(encoder.dequantised()(**placed).float().cpu(), outputs)
+                    )
         return cls(inputs, outputs, EXACT_TOLERANCE if exact else max(HALF_TOLERANCE, 2.5 * rounding))
 
     def batches(self, size: int) -> list[Batch]:

@@ -15,6 +15,7 @@ from lissom.runtime.workload import Workload
 
 Key = TypeVar("Key", bound=Hashable)
 
+MOST_TIMED = 512
 _TURN_SECONDS = 0.08
 _MAX_CALLS_A_TURN = 8
 
@@ -27,9 +28,16 @@ def _call(runner: Runner, batch: Batch) -> float:
 
 
 def time_in_turns(
-    runners: Mapping[Key, Runner], batches: Mapping[Key, Sequence[Batch]] | Sequence[Batch], turns: int
+    runners: Mapping[Key, Runner],
+    batches: Mapping[Key, Sequence[Batch]] | Sequence[Batch],
+    turns: int,
+    sweeps: Mapping[Key, Sequence[Batch]] | None = None,
 ) -> dict[Key, np.ndarray]:
-    """Milliseconds an input, (turns,), for each runner, on the same batches or each on its own."""
+    """Milliseconds an input, (turns,), for each runner, on the same batches or each on its own.
+
+    An adaptive runner's time depends on its inputs. One that is in `sweeps` gets a time for each of its
+    batches there, which are spread over the turns.
+    """
     own = batches if isinstance(batches, Mapping) else dict.fromkeys(runners, batches)
     for key, runner in runners.items():
         runner(own[key][0])
@@ -39,6 +47,11 @@ def time_in_turns(
             batch = own[key][turn % len(own[key])]
             # A short call is repeated: the first meets cold caches and the last runner's spinning threads.
             seconds = [_call(runner, batch)]
+            if sweeps and key in sweeps:
+                times[key] += [
+                    1000 * _call(runner, one) / batch_size(one) for one in sweeps[key][turn::turns]
+                ]
+                continue
             while sum(seconds) < _TURN_SECONDS and len(seconds) < _MAX_CALLS_A_TURN:
                 seconds.append(_call(runner, batch))
             times[key].append(1000 * float(np.median(seconds[1:] or seconds)) / batch_size(batch))
@@ -49,12 +62,12 @@ def on_device(batches: Iterable[Batch], workload: Workload) -> list[Batch]:
     return [{name: x.to(workload.device) for name, x in batch.items()} for batch in batches]
 
 
-def timing_batches(pool: Pool, workload: Workload, turns: int) -> list[Batch]:
+def timing_batches(pool: Pool, workload: Workload, turns: int = MOST_TIMED) -> list[Batch]:
     """Full batches, a different one for each turn as far as the inputs and a little memory go."""
-    count = int(np.clip(min(len(pool), 512) // workload.batch_size, 1, turns))
+    count = int(np.clip(min(len(pool), MOST_TIMED) // workload.batch_size, 1, turns))
     return on_device(map(pool.batch, np.resize(np.arange(len(pool)), (count, workload.batch_size))), workload)
 
 
-def summarise(runtime: str, times: np.ndarray) -> Timing:
+def summarise(runtime: str, times: np.ndarray, adaptive: bool = False) -> Timing:
     low, median, high = np.percentile(times, [25, 50, 75]).tolist()
-    return Timing(runtime, median, low, high)
+    return Timing(runtime, float(times.mean()) if adaptive else median, low, high)

@@ -3,27 +3,25 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
 import torch
 
-from lissom.data.batch import Batch, batch_size
 from lissom.data.labels import UNLABELLED
 from lissom.nn import Encoder, EncoderSpec
-from lissom.nn.block import Selector
-from lissom.nn.tokens import Selection
-from lissom.results import Attempt, Change, Gain, LayerUse
+from lissom.results import Adaptation, Attempt, Change, Effort, Gain, LayerUse
 from lissom.runtime.backends import run_all
+from lissom.runtime.escalation import Escalating, lead
 from lissom.slimming.candidate import Candidate
 from lissom.slimming.clock import Clock
 from lissom.slimming.goal import Goal
 from lissom.slimming.job import Job
-from lissom.slimming.plan import Shape, describe
+from lissom.slimming.plan import Shape, describe_stages
 from lissom.slimming.resolution import lower_resolution
 from lissom.slimming.tokens import skip_unused, without_unused
 from lissom.slimming.verdict import Verdict
 from lissom.slimming.workshop import Workshop
 
 _NAME_LENGTH = 500
+_EFFORTS = (0, 0.5, 1, 2, 4)
 
 
 def _one_lever_more(workshop: Workshop, final: Encoder) -> Iterator[tuple[str, Encoder]]:
@@ -39,9 +37,15 @@ def _one_lever_more(workshop: Workshop, final: Encoder) -> Iterator[tuple[str, E
     yield "Tokens", workshop.cut(original, Shape.of(spec))
 
 
-def gains(workshop: Workshop, chosen: Candidate, runtime: str, clock: Clock) -> list[Gain]:
+def gains(
+    workshop: Workshop, chosen: Candidate, candidates: list[Candidate], runtime: str, clock: Clock
+) -> list[Gain]:
     """The levers added one at a time, each model really run. Empty if the clock does not allow it."""
     job = workshop.job
+    if chosen.scout:
+        alone = next(one for one in candidates if one.model is chosen.model and not one.scout)
+        rows = gains(workshop, alone, candidates, runtime, clock)
+        return rows and [*rows, Gain("Escalation", chosen.ms, chosen.quality.agreement.value)]
 
     def measured(lever: str, model: Encoder) -> Gain:
         runner = workshop.start(model, job.baseline.runtime)
@@ -61,6 +65,9 @@ def gains(workshop: Workshop, chosen: Candidate, runtime: str, clock: Clock) -> 
         if model.spec != last:
             rows.append(measured(lever, model))
         last = model.spec
+    if chosen.plan.compute:
+        rows.append(Gain("Gates" + ", in int8" * chosen.plan.int8, chosen.ms, chosen.quality.agreement.value))
+        return rows
     if any(step.taken for step in chosen.plan.rounds):
         rows.append(replace(measured("Recovery", chosen.model.dequantised()), ms=rows[-1].ms))
     if chosen.plan.int8:
@@ -69,19 +76,19 @@ def gains(workshop: Workshop, chosen: Candidate, runtime: str, clock: Clock) -> 
 
 
 def attempts(job: Job, goal: Goal, candidates: list[Candidate], verdict: Verdict) -> list[Attempt]:
-    failed = [entry.model for entry, _ in verdict.failures]
+    failed = [entry.plan for entry, _ in verdict.failures]
     return [
         Attempt(
-            describe(c.model.spec, job.encoder.spec),
+            describe_stages(c.model, c.scout, job.encoder.spec),
             c.ms,
             c.quality.score,
             c.quality.agreement.value,
             c.divergence,
             None if goal.allowed is None else c.strain,
             "chosen"
-            if c.model is verdict.entry.model
+            if c.plan is verdict.entry.plan
             else "failed the final check"
-            if c.model in failed
+            if any(c.plan is plan for plan in failed)
             else "tried",
         )
         for c in candidates
@@ -111,28 +118,15 @@ def changes(job: Job, verdict: Verdict) -> dict[int, Change]:
     }
 
 
-@torch.no_grad()
-def surviving_patches(model: Encoder, batch: Batch) -> dict[int, np.ndarray]:
-    """For each layer that reduces tokens, the patches (B, rows, columns) that still have their own."""
-    stem, selections = model.spec.stem, list[Selection]()
-    selectors = [module for module in model.modules() if isinstance(module, Selector)]
-    hooks = [
-        selector.register_forward_hook(lambda _, __, chosen: selections.append(chosen))
-        for selector in selectors
-    ]
-    try:
-        model(**batch)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    reducing = [index for index, layer in enumerate(model.spec.layers) if layer.tokens]
-    if not selections or any(layer.pooled for layer in model.spec.layers):
-        return {}
-    origins, masks = torch.arange(stem.prefix + stem.patches).expand(batch_size(batch), -1), {}
-    for index, selection in zip(reducing, selections, strict=True):
-        origins = origins.gather(1, selection.kept.cpu())
-        alive = torch.zeros(len(origins), stem.prefix + stem.patches, dtype=torch.bool).scatter(
-            1, origins, True
-        )
-        masks[index] = alive[:, stem.prefix :].unflatten(1, stem.grid).numpy()
-    return masks
+def adaptation(job: Job, goal: Goal, verdict: Verdict) -> Adaptation:
+    model, pool, size = verdict.model, job.check.pool, job.workload.batch_size
+    compute = float(torch.cat([model.decide(batch).compute for batch in pool.batches(size)]).mean())
+    if not isinstance(runner := model.runner, Escalating):
+        return Adaptation(compute, None, [])
+    first, last = (run_all(stage, pool.batches(size)) for stage in runner.runners)
+    efforts = {}
+    for effort in _EFFORTS:
+        unsure = lead(runner.task, first) < effort * runner.thresholds[0]
+        score = goal.assess(torch.where(unsure[:, None], last, first), job.check).score
+        efforts[effort] = Effort(effort, 100 * float(unsure.float().mean()), score)
+    return Adaptation(compute, efforts[1].escalated, list(efforts.values()))

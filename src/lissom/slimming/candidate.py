@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from lissom.nn import Encoder
 from lissom.results import Quality
 from lissom.runtime.backends import Runner, run_all
+from lissom.runtime.escalation import Scout
 from lissom.slimming.goal import Goal
+from lissom.slimming.levers import Levers
 from lissom.slimming.plan import Plan
 from lissom.slimming.workshop import Workshop
 
@@ -21,34 +25,56 @@ class Candidate:
     divergence: float
     strain: float
     keeps_classes: bool
+    outputs: Tensor  # for the search split
+    scout: Scout | None = None
+
+    @property
+    def adaptive_levers(self) -> set[str]:
+        specs = [self.model.spec, *([self.scout.model.spec] if self.scout else [])]
+        used = {"gates": any(spec.gates for spec in specs), "escalation": self.scout}
+        return {name for name, own in used.items() if own}
 
 
-def evaluate(workshop: Workshop, goal: Goal, model: Encoder, plan: Plan, runner: Runner) -> Candidate:
-    """Scores and times `model`, as `runner` runs it."""
+def parameters(model: Encoder, scout: Scout | None) -> int:
+    return model.parameter_count + (scout.model.parameter_count if scout else 0)
+
+
+def evaluate(
+    workshop: Workshop,
+    goal: Goal,
+    model: Encoder,
+    plan: Plan,
+    runner: Runner,
+    scout: Scout | None = None,
+    strain: float | None = None,
+) -> Candidate:
+    """Scores and times `model`, as `runner` runs it. With a `scout`, the `strain` is known already."""
     job, split = workshop.job, workshop.job.search
     outputs = run_all(runner, split.pool.batches(job.workload.batch_size))
     quality = goal.assess(outputs, split)
-    strain = goal.strain(outputs, split)
+    strain = goal.strain(outputs, split) if strain is None else strain
     keeps_classes = not goal.lost_classes(quality)
     safe = keeps_classes and not any(
         job.judge.fades(runner(views).cpu(), wanted) for views, wanted in workshop.rare_views
     )
-    (ms,) = workshop.milliseconds(runner)
+    ms = workshop.mean_milliseconds(runner) if scout or model.spec.gates else workshop.milliseconds(runner)[0]
     return Candidate(
         model=model,
         plan=plan,
         ms=ms,
         speedup=job.baseline.upstream_ms / ms,
-        size=model.parameter_count / job.encoder.parameter_count,
+        size=parameters(model, scout) / job.encoder.parameter_count,
         quality=quality,
         divergence=max(float(job.judge.divergence(outputs, split.outputs)), 1e-9),
         # A lost class sends the search back to milder cuts, whatever the average says.
         strain=strain if safe else max(strain, 1.3),
         keeps_classes=keeps_classes,
+        outputs=outputs,
+        scout=scout,
     )
 
 
-def shortlist(candidates: list[Candidate], goal: Goal) -> list[Candidate]:
+def shortlist(candidates: list[Candidate], goal: Goal, levers: Levers) -> list[Candidate]:
     """The best that is expected to meet the goal and, if there is one, a safer fallback."""
 
     def pressure(candidate: Candidate) -> float:
@@ -56,13 +82,19 @@ def shortlist(candidates: list[Candidate], goal: Goal) -> list[Candidate]:
 
     sound = [candidate for candidate in candidates if candidate.keeps_classes and candidate.speedup >= 1]
     ranked = sorted(sound, key=lambda candidate: float(goal.cost(candidate.speedup, candidate.divergence)))
+    if levers.named:
+        ranked.sort(key=lambda candidate: -len(candidate.adaptive_levers))
+    if goal.compute:
+        return [candidate for candidate in ranked if candidate.plan.compute]
     fitting = [candidate for candidate in ranked if pressure(candidate) <= 1]
     if not fitting:
         # It lacks the margin, but the final check has the last word.
         return [c for c in sorted(sound, key=pressure)[:1] if goal.allowed is None and pressure(c) < 1.1]
     best, *others = fitting
     # Divergence is the quieter sign of which of two models keeps more quality.
-    if goal.allowed is not None:
+    if best.scout:
+        safer = [other for other in others if other.strain <= 0.75 * best.strain]
+    elif goal.allowed is not None:
         safer = [other for other in others if other.divergence <= goal.fallback_pressure * best.divergence]
     else:
         safer = [other for other in others if pressure(other) < pressure(best)]

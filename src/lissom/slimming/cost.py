@@ -1,35 +1,17 @@
 """How long a shape will take on this machine, from a few shapes that were really timed."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 from scipy.optimize import nnls
 
 from lissom.nn import Encoder, EncoderSpec, PatchSpec
+from lissom.nn.work import embedding_work, merging_weights, unit_weights
 from lissom.runtime.backends import Runtime
 from lissom.slimming import precision, width
 from lissom.slimming.resolution import coarser_grids, lower_resolution
 from lissom.slimming.tokens import Schedule, methods, reduce_tokens, skip_unused
 from lissom.slimming.workshop import Workshop
-
-
-def _merging_weights(spec: EncoderSpec) -> list[int]:
-    """Of the grid merge before each layer."""
-    return [
-        layer.pooled * 4 * before.width * layer.width
-        for before, layer in pairwise((spec.layers[0], *spec.layers))
-    ]
-
-
-def _unit_weights(spec: EncoderSpec) -> np.ndarray:
-    """(layers, 2, 2): the weights of a head, and of a neuron, in the projections up and down."""
-    return np.array(
-        [
-            [np.array([3, 1]) * layer.width * layer.head_width, np.array([1 + spec.gated, 1]) * layer.width]
-            for layer in spec.layers
-        ]
-    )
 
 
 def _work(spec: EncoderSpec) -> tuple[np.ndarray, np.ndarray]:
@@ -39,12 +21,11 @@ def _work(spec: EncoderSpec) -> tuple[np.ndarray, np.ndarray]:
     sublayers run, which `Tariff` counts.
     """
     stem, (entering, leaving) = spec.stem, np.array(spec.flow, float).T
-    embedding = stem.patches * stem.patch_values * spec.layers[0].width if isinstance(stem, PatchSpec) else 0
     ranked, merged = (
         [bool(getattr(layer, kind)) for layer in spec.layers] @ entering for kind in ("tokens", "merge")
     )
-    fixed = np.array([1, embedding + _merging_weights(spec) @ entering, 0, ranked, merged, 0])
-    per_unit, weights = np.zeros((len(spec.layers), 2, len(fixed))), _unit_weights(spec)
+    fixed = np.array([1, embedding_work(spec) + merging_weights(spec) @ entering, 0, ranked, merged, 0])
+    per_unit, weights = np.zeros((len(spec.layers), 2, len(fixed))), unit_weights(spec)
     per_unit[:, 0, 1] = weights[:, 0, 0] * entering + weights[:, 0, 1] * leaving
     per_unit[:, 1, 1] = weights[:, 1].sum(1) * leaving
     per_unit[:, 0, 2] = (
@@ -76,14 +57,14 @@ class SizeModel:
     def __init__(self, original: Encoder) -> None:
         spec = original.spec
         biases = [[3 * layer.head_width, 1 + spec.gated] for layer in spec.layers]
-        self._per_unit = (_unit_weights(spec).sum(2) + biases).flatten().astype(float)
+        self._per_unit = (unit_weights(spec).sum(2) + biases).flatten().astype(float)
         self._rest = original.parameter_count - units_of(spec) @ self._per_unit - self._reshaped(spec)
 
     @staticmethod
     def _reshaped(spec: EncoderSpec) -> int:
         stem = spec.stem
         vectors = stem.patch_values + stem.patches * (not stem.window) if isinstance(stem, PatchSpec) else 0
-        return vectors * spec.layers[0].width + sum(_merging_weights(spec))
+        return vectors * spec.layers[0].width + sum(merging_weights(spec))
 
     def __call__(self, spec: EncoderSpec) -> Tariff:
         return Tariff(self._rest + self._reshaped(spec), self._per_unit)

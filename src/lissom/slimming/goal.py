@@ -20,6 +20,9 @@ Numbers = np.ndarray | float
 # The search aims this many standard errors of the final check inside the budget. Where quality is not
 # a count of answers the error is small, and a margin that makes the check all but certain costs little.
 _CAUTION = 0.5
+# Most changed answers are near-ties, and as often gains as losses. A confident one is nearly always a loss,
+# so a budget on agreement counts it this many times.
+_SLIP_WEIGHT = 2
 # Timings drift, so the search aims this far past a speed-up.
 _SPEED_MARGIN = 1.06
 
@@ -34,6 +37,7 @@ class Request:
     size: float | None = None
     protect: Sequence[str | int] = ()
     keep_index: bool = False
+    compute: float | None = None
 
     def __post_init__(self) -> None:
         for option, value, low, high in (
@@ -41,26 +45,32 @@ class Request:
             ("min-agreement", self.min_agreement, 2, 100),
             ("speedup", self.speedup, 1, math.inf),
             ("size", self.size, 0.001, 1),
+            ("compute", self.compute, 0.05, 1),
         ):
             if value is not None and not low <= value <= high:
                 bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise OptionError(f"--{option} must be {bounds}, not {value:g}")
-        if (
-            sum((self.max_drop is not None, self.min_agreement is not None, bool(self.speedup or self.size)))
-            > 1
-        ):
-            raise OptionError("give just one of --max-drop, --min-agreement, and --speedup or --size")
+        budgets = self.max_drop, self.min_agreement, self.compute, self.speedup or self.size
+        if sum(budget is not None for budget in budgets) > 1:
+            raise OptionError(
+                "give just one of --max-drop, --min-agreement, --compute, and --speedup or --size"
+            )
+
+    @property
+    def by_quality(self) -> bool:
+        return not (self.speedup or self.size or self.compute)
 
 
 @dataclass(frozen=True)
 class Goal:
-    """The fastest model that loses at most `allowed` points; or the best with this `speedup` and `size`."""
+    """The fastest model that loses at most `allowed` points; or the best with this speed, size or compute."""
 
     judge: Judge
     by_labels: bool
     allowed: float | None
     speedup: float | None
     size: float | None
+    compute: float | None
     protected: tuple[str, ...]
     checked_on: int
 
@@ -80,9 +90,10 @@ class Goal:
         goal = cls(
             judge=job.judge,
             by_labels=by_labels,
-            allowed=None if request.speedup or request.size else allowed,
+            allowed=allowed if request.by_quality else None,
             speedup=request.speedup,
             size=request.size,
+            compute=request.compute,
             protected=tuple(job.classes.names[job.classes.find(name)] for name in request.protect),
             checked_on=labelled if by_labels else len(check),
         )
@@ -97,6 +108,7 @@ class Goal:
             wishes = [
                 self.speedup and f"{self.speedup:g}x as fast",
                 self.size and f"{self.size:.0%} of the size",
+                self.compute and f"{self.compute:.0%} of the multiply-adds",
             ]
             return " and ".join(wish for wish in wishes if wish)
         if self.by_labels:
@@ -119,13 +131,17 @@ class Goal:
         seen = {row.name for rows in (*others, final) for row in rows} | {*self.protected}
         return [name for name in dict.fromkeys(job.classes.names) if name in seen - checked]
 
-    def strain(self, outputs: Tensor, split: Split) -> float:
-        """The share of the budget that a model should use, with a margin that grows as the data shrinks."""
+    def strain(self, outputs: Tensor, split: Split, slips: float = 0) -> float:
+        """The share of the budget that a model should use, with a margin that grows as the data shrinks.
+
+        `slips` are points of other answers that change although the model is sure of them.
+        """
         if self.allowed is None:
             return 0.0
         loss, variance = self.judge.forecast(
             outputs, split.outputs, split.pool.labels if self.by_labels else None
         )
+        loss, variance = loss + slips * (1 if self.by_labels else _SLIP_WEIGHT), variance + 100 * slips
         counted = self.by_labels or self.judge.measure in ("agreement", "equal label sets")
         return (loss + (_CAUTION if counted else 4 * _CAUTION) * math.sqrt(variance / self.checked_on)) / max(
             self.allowed, 1e-9

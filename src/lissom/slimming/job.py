@@ -10,7 +10,7 @@ from lissom.data import splits
 from lissom.data.labels import UNLABELLED, Classes, match_labels, present
 from lissom.data.pool import Pool, Reader, nothing_readable
 from lissom.data.sources import Example
-from lissom.errors import DataError, OptionError
+from lissom.errors import DataError, ModelError, OptionError
 from lissom.families.anatomy import Upstream, of_encoder
 from lissom.families.convert import convert
 from lissom.families.original import Original
@@ -62,8 +62,8 @@ class Job:
     def output_classes(self) -> Classes:
         return self.classes if self.encoder.spec.named_outputs else Classes.named(())
 
-    def plan(self, rounds: tuple[Round, ...] = (), int8: bool = False) -> Plan:
-        return Plan(rounds, int8, self.seed, self.drawn, self.baseline.runtime)
+    def plan(self, rounds: tuple[Round, ...] = (), int8: bool = False, compute: float | None = None) -> Plan:
+        return Plan(rounds, int8, self.seed, self.drawn, self.baseline.runtime, compute)
 
 
 def prepare(
@@ -81,6 +81,10 @@ def prepare(
 ) -> Job:
     """Converts the model and checks the conversion, then reads, scores and splits the data."""
     task, everything = original.spec.head.task, examples + (set_aside or [])
+    if original.is_adaptive:
+        raise ModelError(
+            f"{original.name} is adaptive, and cannot be cut further; slim the model that it came from"
+        )
     if keep_index and task != "embedding":
         raise OptionError("--keep-index is for embedders, and this model is not one; drop the option")
     classes, labels = match_labels(task, original.classes, [example.label for example in everything])

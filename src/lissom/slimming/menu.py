@@ -9,6 +9,7 @@ import numpy as np
 
 from lissom.nn import EncoderSpec
 from lissom.slimming import cost
+from lissom.slimming.levers import Levers
 from lissom.slimming.plan import Shape
 from lissom.slimming.resolution import coarser_grids, with_grid
 from lissom.slimming.survey import Survey
@@ -61,6 +62,7 @@ class Knowledge:
     time: cost.TimeModel
     size: cost.SizeModel
     by_size: bool
+    levers: Levers
 
 
 class Menu:
@@ -71,12 +73,13 @@ class Menu:
         most, everything = cost.units_of(parent.applied_to(original)), cost.units_of(original)
         harms = [harm * (mix.heads, mix.neurons)[place % 2] for place, harm in enumerate(survey.units)]
         prices = _PRICES * (sum(harm[len(harm) // 2] for harm in harms if len(harm) > 1) + 1e-30)
-        self._settings, rows = list(_settings(original, parent, survey)), []
+        self._settings, rows = list(_settings(knowledge, parent)), []
+        cuttable = np.resize([name in knowledge.levers for name in ("heads", "neurons")], len(most))
         for lowered, schedule in self._settings:
             spec = _spec(lowered, schedule, most)
             ms, parameters = knowledge.time(spec), knowledge.size(spec)
             tariff = parameters if knowledge.by_size else ms
-            units = _allocate(harms, most, tariff, prices / tariff(everything))
+            units = np.where(cuttable, _allocate(harms, most, tariff, prices / tariff(everything)), most)
             by_lever = np.zeros((len(prices), 4))
             by_lever[:, 0] = survey.resolution(math.log(original.stem.patches / spec.stem.patches))
             if schedule.strength:
@@ -111,13 +114,14 @@ def _allocate(
     return np.stack(kept, axis=1)
 
 
-def _settings(original: EncoderSpec, parent: Shape, survey: Survey) -> Iterator[tuple[EncoderSpec, Schedule]]:
+def _settings(knowledge: Knowledge, parent: Shape) -> Iterator[tuple[EncoderSpec, Schedule]]:
     """The original at each resolution, with each token schedule that it can take."""
-    for grid in coarser_grids(original.stem):
+    original, levers = knowledge.original, knowledge.levers
+    for grid in coarser_grids(original.stem)[: None if "resolution" in levers else 1]:
         if grid <= parent.grid:
             lowered = with_grid(original, grid)
             yield lowered, Schedule()
-            for style in survey.tokens:
+            for style in knowledge.survey.tokens if "tokens" in levers else ():
                 if style[0] in methods(lowered):
                     yield from ((lowered, Schedule(strength, *style)) for strength in _STRENGTHS.tolist())
 

@@ -4,15 +4,19 @@ from pathlib import Path
 from typing import Any
 
 from lissom.errors import BudgetError, some
+from lissom.nn import Encoder
 from lissom.results import Summary
+from lissom.runtime.escalation import Scout
 from lissom.runtime.workload import versions
 from lissom.slimming import account
 from lissom.slimming.baseline import MIN_INPUTS
-from lissom.slimming.candidate import Candidate, shortlist
+from lissom.slimming.bench import Bench
+from lissom.slimming.candidate import Candidate, parameters, shortlist
 from lissom.slimming.clock import Clock
 from lissom.slimming.goal import Goal
 from lissom.slimming.job import Job
-from lissom.slimming.plan import Plan, describe
+from lissom.slimming.levers import Levers
+from lissom.slimming.plan import Plan, describe_stages
 from lissom.slimming.search import Search
 from lissom.slimming.tokens import skip_unused
 from lissom.slimming.verdict import Entry, Verdict, judge
@@ -29,29 +33,39 @@ def _reserve(job: Job, clock: Clock) -> float:
 
 
 def _replay(job: Job, plan: Plan, clock: Clock) -> Entry:
-    if not plan.rounds and not plan.int8:
+    if not (plan.rounds or plan.int8 or plan.earlier):
         return Entry(skip_unused(job.encoder), plan)
     if not len(job.search.pool):
         raise BudgetError(
             "there are too few inputs to replay this --plan; give the data that it was made with"
         )
-    workshop = Workshop(job)
+    workshop, earlier = Workshop(job), plan.earlier
+    scout = Scout(_remade(workshop, earlier.plan, clock), earlier.threshold) if earlier else None
+    return Entry(_remade(workshop, plan, clock), plan, scout)
+
+
+def _remade(workshop: Workshop, plan: Plan, clock: Clock) -> Encoder:
     draft = workshop.original
     for number, step in enumerate(plan.rounds, 1):
 
         def stop(done: int, number: int = number, taken: int = step.taken) -> bool:
             clock.announce(f"Replaying round {number} of {len(plan.rounds)} (step {done + 1} of {taken})")
-            if clock.left < 2 * job.baseline.seconds:
+            if clock.left < 2 * workshop.job.baseline.seconds:
                 raise BudgetError("this --plan cannot be replayed in time; give more --minutes")
             return done >= taken
 
-        draft = workshop.advance(draft, step.shape, step.steps, stop)
-    model = draft.model if plan.rounds else skip_unused(draft.model)
-    return Entry(workshop.quantise(model) if plan.int8 else model, plan)
+        draft = workshop.advance(draft, step.shape, step.steps, stop, step.compute)
+    return workshop.finish(draft, plan)
 
 
 def slim(
-    job: Job, goal: Goal, plan: Plan | None, place: Path, clock: Clock, options: dict[str, Any]
+    job: Job,
+    goal: Goal,
+    levers: Levers,
+    plan: Plan | None,
+    place: Path,
+    clock: Clock,
+    options: dict[str, Any],
 ) -> tuple[Summary, Verdict]:
     """Searches, or replays `plan`, and leaves the model that passes the final check in `place`."""
     notes: list[str] = []
@@ -66,25 +80,26 @@ def slim(
         )
     else:
         workshop = Workshop(job)
-        search = Search(workshop, goal, clock, _reserve(job, clock))
+        bench = Bench(workshop, goal, clock, _reserve(job, clock))
         try:
-            search.run()
+            Search(bench, levers).run()
         except KeyboardInterrupt:
             interrupted = True
             notes.append("The search was interrupted, so this is the best model that it had by then.")
-        candidates = search.candidates
-        entries = [Entry(candidate.model, candidate.plan) for candidate in shortlist(candidates, goal)]
+        candidates = bench.candidates
+        entries = [Entry(one.model, one.plan, one.scout) for one in shortlist(candidates, goal, levers)]
         if (
             not interrupted
             and not any(candidate.plan.rounds for candidate in candidates)
             and goal.allowed is not None
+            and (levers.cut or "gates" in levers)
         ):
             notes.append("There was no time to try any cut; give more --minutes.")
 
     # The last resort is no cut at all, which is no gamble on the final check.
     uncut = skip_unused(job.encoder)
-    if goal.allowed is not None and not (plan and (plan.rounds or plan.int8)):
-        if not any(entry.model.spec == uncut.spec for entry in entries):
+    if goal.allowed is not None and not (plan and (plan.rounds or plan.int8 or plan.earlier)):
+        if not any(entry.model.spec == uncut.spec and not entry.scout for entry in entries):
             entries.append(Entry(uncut, job.plan()))
         entries.append(Entry(uncut, job.plan(), exact=True))
     provenance = {
@@ -95,12 +110,12 @@ def slim(
         "versions": versions(),
     }
     verdict = judge(job, goal, entries, place, provenance, clock)
-    final = verdict.entry.model
+    final, scout = verdict.entry.model, verdict.entry.scout
 
-    chosen = next((candidate for candidate in candidates if candidate.model is final), None)
+    chosen = next((candidate for candidate in candidates if candidate.plan is verdict.entry.plan), None)
     clock.announce("Measuring what each lever bought")
     gains = (
-        account.gains(workshop, chosen, verdict.model.runtime, clock)
+        account.gains(workshop, chosen, candidates, verdict.model.runtime, clock)
         if workshop and chosen and not interrupted
         else []
     )
@@ -111,10 +126,10 @@ def slim(
         task=final.spec.head.task,
         text=final.spec.is_text,
         goal=str(goal),
-        description=describe(final.spec, job.encoder.spec),
+        description=describe_stages(final, scout, job.encoder.spec),
         quality=verdict.quality,
         speed=verdict.speed,
-        parameters=(final.parameter_count, job.encoder.parameter_count),
+        parameters=(parameters(final, scout), job.encoder.parameter_count),
         preprocessing=str(job.original.preprocessing),
         data=job.use,
         unchecked_classes=unchecked,
@@ -123,6 +138,7 @@ def slim(
         gains=gains,
         attempts=account.attempts(job, goal, candidates, verdict),
         changes=list(account.changes(job, verdict).values()),
+        adaptation=account.adaptation(job, goal, verdict) if verdict.model.is_adaptive else None,
         options=options,
         seconds=clock.elapsed,
     )
@@ -131,10 +147,14 @@ def slim(
 
 def _cautions(job: Job, verdict: Verdict, unchecked: list[str]) -> list[str]:
     notes = [
-        f"A model ({describe(entry.model.spec, job.encoder.spec)}) {objection} in the final check, "
+        f"A model ({describe_stages(entry.model, entry.scout, job.encoder.spec)}) {objection} in the "
+        "final check, "
         "so a safer one replaced it."
         for entry, objection in verdict.failures
     ]
+    models = [verdict.entry.model, *([verdict.entry.scout.model] if verdict.entry.scout else [])]
+    if any(gates.attention for model in models for gates in model.spec.gates):
+        notes.append("Only PyTorch skips single heads: model.onnx, on any runtime, computes and masks them.")
     if unchecked:
         names = some(name.split(",")[0] for name in unchecked)
         notes.append(f"Too few inputs to check these classes one by one: {names}.")

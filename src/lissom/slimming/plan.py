@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lissom.errors import OptionError, first_line
-from lissom.nn import EncoderSpec, LayerSpec
+from lissom.nn import Encoder, EncoderSpec, LayerSpec
 from lissom.runtime import folder
 from lissom.runtime.backends import Runtime
+from lissom.runtime.escalation import Scout
 from lissom.slimming.resolution import stem_with_grid
 from lissom.slimming.width import widths
+
+_GATES = {"tokens": "tokens", "attention": "heads", "mlp": "MLPs"}
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,9 @@ class Round:
     shape: Shape
     steps: int  # the length of the learning-rate schedule
     taken: int  # fewer than `steps` if the clock ran out
+    compute: float | None = (
+        None  # if it adds gates, the share of the multiply-adds that they learn to keep to
+    )
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,16 @@ class Plan:
     seed: int
     inputs: int  # how many of the data were drawn
     teacher: Runtime  # where the original's outputs came from
+    compute: float | None = None  # what any gates are held to in the end
+    earlier: "Earlier | None" = None
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """A stage that answers first."""
+
+    plan: Plan
+    threshold: float
 
 
 def read_plan(path: Path, spec: EncoderSpec) -> Plan:
@@ -63,11 +79,12 @@ def read_plan(path: Path, spec: EncoderSpec) -> Plan:
     try:
         content = json.loads((path / folder.MANIFEST if path.is_dir() else path).read_bytes())
         plan = folder.parse(Plan, content.get("plan", content))
-        shape = Shape.of(spec)
-        for step in plan.rounds:
-            if not step.shape.fits_in(shape) or not 0 <= step.taken <= step.steps:
-                raise ValueError("it does not fit this model")
-            shape = Shape.of(step.shape.applied_to(spec))
+        for own in (plan, plan.earlier.plan) if plan.earlier else (plan,):
+            shape = Shape.of(spec)
+            for step in own.rounds:
+                if not step.shape.fits_in(shape) or not 0 <= step.taken <= step.steps:
+                    raise ValueError("it does not fit this model")
+                shape = Shape.of(step.shape.applied_to(spec))
     except (OSError, ValueError, AttributeError) as error:
         raise OptionError(
             f"cannot use --plan {path} ({first_line(error)}); give an earlier run's lissom.json"
@@ -90,4 +107,11 @@ def describe(spec: EncoderSpec, original: EncoderSpec) -> str:
         now, all_of_them = (sum(getattr(layer, kind) for layer in side.layers) for side in (spec, original))
         if now < all_of_them:
             parts.append(f"{100 * now // all_of_them}% of the {kind}")
+    if kinds := [name for field, name in _GATES.items() if any(getattr(one, field) for one in spec.gates)]:
+        parts.append(f"gates on {' and '.join(kinds)}")
     return ", ".join([*(parts or ["uncut"]), *(["int8"] if spec.int8 else [])])
+
+
+def describe_stages(model: Encoder, scout: Scout | None, original: EncoderSpec) -> str:
+    last = describe(model.spec, original)
+    return f"{describe(scout.model.spec, original)}; if unsure, {last}" if scout else last

@@ -4,6 +4,7 @@
 2. Survey the harm of each lever alone.
 3. Briefly recover shapes of equal cost that lean on different levers, and keep the mix that did best.
 4. In rounds: recover, measure, and move to the shape that the measurement says the goal allows.
+5. Try gates on that model, and a far cheaper one that can escalate to it.
 """
 
 import math
@@ -14,29 +15,22 @@ import numpy as np
 
 from lissom.runtime import backends
 from lissom.runtime.selection import Probe, race
-from lissom.slimming import cost, survey
-from lissom.slimming.candidate import Candidate, evaluate
+from lissom.slimming import cost, escalation, survey
+from lissom.slimming.bench import Bench, Stint
+from lissom.slimming.candidate import Candidate
 from lissom.slimming.chooser import Calibration, Chooser, at_most
-from lissom.slimming.clock import Clock
-from lissom.slimming.goal import Goal
+from lissom.slimming.gate_search import search_gates
+from lissom.slimming.levers import Levers
 from lissom.slimming.menu import Knowledge, Menu, Mix, Option
-from lissom.slimming.plan import Shape, describe
+from lissom.slimming.plan import Shape
 from lissom.slimming.tokens import skip_unused
-from lissom.slimming.workshop import Draft, Workshop
+from lissom.slimming.workshop import Draft
 
 _RIVAL_MIXES = (Mix(resolution=0.3), Mix(neurons=0.3), Mix(heads=0.3), Mix(tokens=0.3))
 # Until it is measured, recovery is expected to leave this share of a cut's divergence.
 _LASTING = 0.65
 # Near a budget, a hundredth off the time costs about this many hundredths more divergence.
 _ELASTICITY = 2.5
-
-
-@dataclass(frozen=True)
-class Stint:
-    """One round of recovery. More passes over the same inputs than these stop helping."""
-
-    epochs: float
-    fallback: bool = False
 
 
 _TRIAL = Stint(1)
@@ -54,70 +48,77 @@ class Foothold:
 
 
 class Search:
-    def __init__(self, workshop: Workshop, goal: Goal, clock: Clock, reserve: float) -> None:
-        """`reserve` seconds of the clock are left for checking and saving the result."""
-        self.workshop, self.goal, self.clock, self.job = workshop, goal, clock, workshop.job
-        self.candidates: list[Candidate] = []
-        self._chooser, self._reserve, self._mix = Chooser(self.job, goal), reserve, Mix()
-        self._runtime, self._int8 = self.job.baseline.runtime, False
-        self._candidate_seconds, self._step_seconds_per_ms = self.job.baseline.seconds, 0.0
-
-    @property
-    def _left(self) -> float:
-        return self.clock.left - self._reserve
+    def __init__(self, bench: Bench, levers: Levers) -> None:
+        self.bench, self.levers, self.job = bench, levers, bench.job
+        self.workshop, self.goal, self.clock = bench.workshop, bench.goal, bench.clock
+        self._chooser, self._mix = Chooser(self.job, self.goal), Mix()
 
     def run(self) -> None:
-        """Adds to `candidates` as it goes, so that it can be interrupted at any point."""
-        job, uncut = self.job, self._measure_uncut()
-        if self.goal.allowed is None and any(self._pressure(candidate) <= 1 for candidate in self.candidates):
+        """Adds to the bench's candidates as it goes, so that it can be interrupted at any point."""
+        bench, levers, uncut = self.bench, self.levers, self._measure_uncut()
+        met = self.goal.allowed is None and any(bench.pressure(one) <= 1 for one in bench.candidates)
+        if (met and not self.goal.compute) or bench.left < 3 * self.job.baseline.seconds:
             return
-        if self._left < 3 * job.baseline.seconds:
-            return
+        scouting, gating = "escalation" in levers and levers.cut, "gates" in levers
+        parent = self.workshop.original
+        if levers.cut:
+            held = bench.left * (1 - 1 / (1 + 0.7 * scouting + 1.2 * gating))
+            bench.reserve += held
+            parent = self._cut(uncut)
+            bench.reserve -= held
+        if gating:
+            search_gates(bench, parent, bench.left * (0.55 if scouting else 1))
+        if scouting:
+            escalation.train_scout(bench, self._scout_options, levers.named)
+        if "escalation" in levers and bench.left > 0:
+            escalation.pair_up(bench, levers.named)
+
+    def _cut(self, uncut: Candidate) -> Draft:
+        job, bench = self.job, self.bench
         self.clock.announce("Timing the levers")
-        time = cost.measure(self.workshop, self._runtime, self._int8, uncut.ms)
+        time = cost.measure(self.workshop, bench.runtime, bench.int8, uncut.ms)
         self.clock.announce("Measuring what each lever costs in quality")
-        affordable = 1000 * 0.08 * self._left / survey.EVALUATIONS / job.baseline.teacher_ms
+        affordable = 1000 * 0.08 * bench.left / survey.EVALUATIONS / job.baseline.teacher_ms
         harms = survey.survey(self.workshop, int(np.clip(affordable, 16, 128 * self.workshop.lightness)))
         knowledge = Knowledge(
-            job.encoder.spec, harms, time, cost.SizeModel(job.encoder), bool(self.goal.size)
+            job.encoder.spec, harms, time, cost.SizeModel(job.encoder), bool(self.goal.size), self.levers
         )
         self._menus = cache(lambda shape, mix: Menu(knowledge, shape, mix))
-        self._chooser.refuse_out_of_reach(self._menu(self.workshop.original, Mix()))
+        if "gates" not in self.levers:
+            self._chooser.refuse_out_of_reach(self._menu(self.workshop.original, Mix()))
         foothold = self._try_mixes(self._first_guess(uncut))
         for place, stint in enumerate(_STINTS):
-            if self._left < self._candidate_seconds:
+            if bench.left < bench.candidate_seconds:
                 break
             foothold = self._advance(foothold, stint, _STINTS[place:])
+        return foothold.draft
+
+    def _scout_options(self, ms: float) -> list[Option]:
+        """Long recovery mends a coarser photo best, so one option leans on that."""
+        mixes = self._mix, self._mix._replace(resolution=0.3 * self._mix.resolution)
+        return [at_most(self._menu(self.workshop.original, mix), ms) for mix in mixes]
 
     def _measure_uncut(self) -> Candidate:
         """The original with nothing cut, in float and, if that is faster here, in int8."""
         self.clock.announce("Trying lower precision")
-        workshop, job = self.workshop, self.job
+        workshop, job, bench = self.workshop, self.job, self.bench
         model = skip_unused(job.encoder)
-        uncut = evaluate(workshop, self.goal, model, job.plan(), workshop.start(model, self._runtime))
-        self.candidates.append(uncut)
+        uncut = bench.add(model, job.plan(), bench.start(model))
         runtimes = [runtime for runtime in backends.available(job.workload) if runtime.backend != "pytorch"]
         # A size is a count of parameters, which int8 does not change; it would only cost quality.
-        if (
-            not runtimes
-            or self._left < 2 * job.baseline.seconds
-            or (self.goal.size and not self.goal.speedup)
-        ):
+        wanted = "int8" in self.levers and not (self.goal.size and not self.goal.speedup)
+        if not runtimes or not wanted or bench.left < 2 * job.baseline.seconds:
             return uncut
         quantised = workshop.quantise(model)
         probe = Probe.of(quantised, job.search.pool.batch(range(min(8, len(job.search.pool)))))
         result = race(workshop.program(quantised), runtimes, job.workload, probe)
         if not result.runners:
             return uncut
-        int8 = evaluate(workshop, self.goal, quantised, job.plan(int8=True), result.runners[result.winner])
-        self.candidates.append(int8)
+        int8 = bench.add(quantised, job.plan(int8=True), result.runners[result.winner])
         if int8.ms > 0.9 * uncut.ms or int8.strain > 1:
             return uncut
-        self._runtime, self._int8 = result.winner, True
+        bench.runtime, bench.int8 = result.winner, True
         return int8
-
-    def _pressure(self, candidate: Candidate) -> float:
-        return float(self.goal.pressure(candidate.speedup, candidate.size, candidate.strain))
 
     def _menu(self, parent: Draft, mix: Mix) -> Menu:
         return self._menus(Shape.of(parent.model.spec), mix)
@@ -136,39 +137,21 @@ class Search:
         return option
 
     def _recover(self, parent: Draft, option: Option, steps: int) -> Draft:
-        def stop(step: int) -> bool:
-            self.clock.announce(f"Recovering: {self._describe(option)} (step {step + 1} of {steps})")
-            return self._left < self._candidate_seconds
-
-        started = self.clock.elapsed
-        draft = self.workshop.advance(parent, option.shape, steps, stop)
-        if taken := draft.rounds[-1].taken:
-            self._step_seconds_per_ms = (self.clock.elapsed - started) / taken / option.ms
-        return draft
-
-    def _steps(self, stint: Stint, option: Option, seconds: float) -> int:
-        # Before any step has been timed: the teacher's pass, and three of the student's in PyTorch.
-        guess = self.workshop.step_inputs * (self.job.baseline.teacher_ms + 10 * option.ms) / 1000
-        step_seconds = self._step_seconds_per_ms * option.ms or guess
-        wanted = stint.epochs * max(len(self.job.train.pool), 400) / self.workshop.step_inputs
-        return max(0, math.floor(min(wanted, seconds / step_seconds)))
-
-    def _describe(self, option: Option) -> str:
-        return describe(option.shape.applied_to(self.job.encoder.spec), self.job.encoder.spec)
+        return self.bench.recover(parent, option.shape, option.ms, steps)
 
     def _try_mixes(self, first: Option) -> Foothold:
         """Recovery changes which levers are best, so a few mixes are each given a little of it."""
         original = self.workshop.original
         trials = {Mix(): first}
-        for mix in _RIVAL_MIXES if self._left > 12 * self._candidate_seconds else ():
+        for mix in _RIVAL_MIXES if self.bench.left > 12 * self.bench.candidate_seconds else ():
             rival = self._chooser.rival(self._menu(original, mix), first)
             if all(_differ(rival.shape, other.shape) for other in trials.values()):
                 trials[mix] = rival
-        steps = self._steps(_TRIAL, first, 0.05 * self._left)
+        steps = self.bench.steps(_TRIAL, first.ms, 0.05 * self.bench.left)
         best: tuple[float, Draft, Mix] | None = None
         lasting: dict[Mix, float] = {}
         for mix, option in trials.items():
-            if best and self._left < 4 * self._candidate_seconds:
+            if best and self.bench.left < 4 * self.bench.candidate_seconds:
                 break
             draft = self._recover(original, option, steps)
             divergence = self.workshop.divergence(draft.model)
@@ -199,11 +182,15 @@ class Search:
             option.shape == known.option.shape or self._served(price, limit if stint.fallback else 1)
         ):
             return foothold
-        spare = self._left - self._candidate_seconds * sum(bool(later.epochs) for later in remaining)
+        spare = self.bench.left - self.bench.candidate_seconds * sum(
+            bool(later.epochs) for later in remaining
+        )
         seconds = spare * stint.epochs / (sum(later.epochs for later in remaining) or 1)
         if not foothold.learning and stint.epochs:
             stint = replace(stint, epochs=_TRIAL.epochs)
-        advanced = self._finish(self._recover(parent, option, self._steps(stint, option, seconds)), option)
+        advanced = self._finish(
+            self._recover(parent, option, self.bench.steps(stint, option.ms, seconds)), option
+        )
         if stint.fallback or self._backs_off(known, advanced.known):
             return foothold
         now, before = self._mix.divergence(np.stack([option.harms, known.option.harms]))
@@ -226,17 +213,13 @@ class Search:
 
     def _served(self, price: float, limit: float) -> bool:
         """Whether a candidate within this pressure is already about as good as one of this cost."""
-        serving = [candidate for candidate in self.candidates if self._pressure(candidate) <= limit]
+        serving = [
+            candidate for candidate in self.bench.candidates if self.bench.pressure(candidate) <= limit
+        ]
         return any(self.goal.allowed is None or 0.96 / candidate.speedup < price for candidate in serving)
 
     def _finish(self, draft: Draft, option: Option) -> Foothold:
-        self.clock.announce(f"Measuring: {self._describe(option)}")
-        started = self.clock.elapsed
-        model = self.workshop.quantise(draft.model) if self._int8 else draft.model
-        plan = self.job.plan(draft.rounds, self._int8)
-        candidate = evaluate(self.workshop, self.goal, model, plan, self.workshop.start(model, self._runtime))
-        self.candidates.append(candidate)
-        self._candidate_seconds = self.clock.elapsed - started
+        candidate = self.bench.finish(draft)
         return Foothold(draft, Calibration(option, candidate.ms, candidate.strain), candidate.divergence)
 
 

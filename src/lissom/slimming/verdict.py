@@ -9,16 +9,18 @@ from torch import Tensor
 
 from lissom.errors import BudgetError, ModelError
 from lissom.nn import Encoder
-from lissom.results import Quality, Speed
+from lissom.results import Latency, Quality, Speed
 from lissom.runtime import folder
 from lissom.runtime.backends import ONNX_RUNTIME, run_all
+from lissom.runtime.escalation import Scout
 from lissom.runtime.model import Model, open_folder
 from lissom.runtime.timing import summarise, time_in_turns, timing_batches
 from lissom.runtime.workload import return_free_memory
+from lissom.slimming.candidate import parameters
 from lissom.slimming.clock import Clock
 from lissom.slimming.goal import Goal
 from lissom.slimming.job import Job
-from lissom.slimming.plan import Plan, describe
+from lissom.slimming.plan import Plan, describe_stages
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Entry:
 
     model: Encoder
     plan: Plan
+    scout: Scout | None = None
     exact: bool = False  # in full precision only
 
 
@@ -46,11 +49,21 @@ def judge(
     """Leaves in `place` the first of `entries` that passes."""
     failures, workload = list[tuple[Entry, str]](), job.workload
     for entry in entries:
-        clock.announce(f"Saving, reloading and checking: {describe(entry.model.spec, job.encoder.spec)}")
+        clock.announce(
+            f"Saving, reloading and checking: {describe_stages(entry.model, entry.scout, job.encoder.spec)}"
+        )
         return_free_memory()
         preprocessing, plan = job.original.preprocessing, asdict(entry.plan)
         folder.write_model(
-            place, entry.model, preprocessing, job.output_classes, plan, provenance, entry.exact
+            place,
+            entry.model,
+            preprocessing,
+            job.output_classes,
+            plan,
+            provenance,
+            entry.exact,
+            [entry.scout] if entry.scout else [],
+            job.encoder.spec,
         )
         model, race = open_folder(place, workload.batch_size, workload.threads, workload.device, retune=True)
         if ONNX_RUNTIME in race.refused:
@@ -63,7 +76,7 @@ def judge(
         if not (objection := goal.quality_objection(quality)):
             speed = _speed(job, model, clock)
             objection = goal.speed_objection(
-                speed.over_pytorch, entry.model.parameter_count / job.encoder.parameter_count
+                speed.over_pytorch, parameters(entry.model, entry.scout) / job.encoder.parameter_count
             )
         if not objection:
             return Verdict(entry, model, outputs, quality, speed, failures)
@@ -86,10 +99,15 @@ def _speed(job: Job, model: Model, clock: Clock) -> Speed:
         else baseline.program.start(model.engine, workload)
     )
     runners = {"PyTorch fp32": job.baseline.upstream, "unslimmed": unslimmed, "slimmed": model.runner}
-    times = time_in_turns(runners, timing_batches(pool, workload, turns), turns)
+    sweeps = {"slimmed": timing_batches(pool, workload)} if model.is_adaptive else {}
+    times = time_in_turns(runners, timing_batches(pool, workload, turns), turns, sweeps)
     original, on_runtime, slimmed = map(
-        summarise, ("PyTorch fp32", model.engine.title(), model.runtime), times.values()
+        summarise,
+        ("PyTorch fp32", model.engine.title(), model.runtime),
+        times.values(),
+        (False, False, model.is_adaptive),
     )
+    calls = times["slimmed"] * workload.batch_size
     return Speed(
         batch_size=workload.batch_size,
         threads=workload.threads,
@@ -99,4 +117,5 @@ def _speed(job: Job, model: Model, clock: Clock) -> Speed:
         slimmed=slimmed,
         over_pytorch=original.ms / slimmed.ms,
         over_same_runtime=on_runtime.ms / slimmed.ms,
+        latency=Latency(float(calls.mean()), float(np.percentile(calls, 95))),
     )

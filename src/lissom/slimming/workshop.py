@@ -20,12 +20,12 @@ from lissom.quality.guards import MIN_CLASS_INPUTS
 from lissom.runtime.backends import Program, Runner, Runtime, run_all
 from lissom.runtime.timing import time_in_turns, timing_batches
 from lissom.runtime.workload import has_fast_bf16, return_free_memory
-from lissom.slimming import precision, width
+from lissom.slimming import gating, precision, width
 from lissom.slimming.job import Job
-from lissom.slimming.plan import Round, Shape
+from lissom.slimming.plan import Plan, Round, Shape
 from lissom.slimming.recovery import Tutor
 from lissom.slimming.resolution import lower_resolution
-from lissom.slimming.tokens import with_layers
+from lissom.slimming.tokens import skip_unused, with_layers
 
 _RARE, _MOST_RARE_CLASSES, _VIEWS = 20, 8, 48
 
@@ -143,10 +143,38 @@ class Workshop:
             )
         return with_layers(lower_resolution(model, shape.grid), shape.layers)
 
-    def advance(self, draft: Draft, shape: Shape, steps: int, stop: Callable[[int], bool]) -> Draft:
+    def advance(
+        self,
+        draft: Draft,
+        shape: Shape,
+        steps: int,
+        stop: Callable[[int], bool],
+        compute: float | None = None,
+    ) -> Draft:
+        """With `compute`, the model gets gates, and they learn to keep to that."""
         return_free_memory()
-        model, taken = self._tutor.recover(self.cut(draft.model, shape), steps, len(draft.rounds), stop)
-        return Draft(model, (*draft.rounds, Round(shape, steps, taken)))
+        model, lesson = self.cut(draft.model, shape), len(draft.rounds)
+        if compute:
+            allowance, sample = gating.Allowance(self.job.encoder.spec, compute), self._gate_sample(48)
+            with self._autocast():
+                model = gating.with_first_thresholds(gating.with_open_gates(model), sample, allowance)
+            model, taken = self._tutor.recover(model, steps, lesson, stop, allowance)
+            with self._autocast():
+                model = gating.without_idle_gates(gating.held_to(model, sample, allowance), sample)
+        else:
+            model, taken = self._tutor.recover(model, steps, lesson, stop)
+        return Draft(model, (*draft.rounds, Round(shape, steps, taken, compute)))
+
+    def _gate_sample(self, most: int) -> list[Batch]:
+        return list(self._batches(0, self._share(2, most)))
+
+    def finish(self, draft: Draft, plan: Plan) -> Encoder:
+        model = draft.model if plan.rounds else skip_unused(draft.model)
+        if plan.compute:
+            allowance = gating.Allowance(self.job.encoder.spec, plan.compute)
+            with self._autocast():
+                model = gating.held_to(model, self._gate_sample(128), allowance)
+        return self.quantise(model) if plan.int8 else model
 
     def quantise(self, model: Encoder) -> Encoder:
         return_free_memory()
@@ -154,7 +182,10 @@ class Workshop:
         sample = self._sample.subset(np.arange(min(trial, len(self._sample.pool))))
         divergence = float(self.job.judge.divergence(self.outputs(model, sample.pool), sample.outputs))
         batches = self._batches(0, calibration), self._batches(calibration, trial)
-        return precision.quantise(model, self._probe(model), *batches, divergence)
+        # With every gate open, each layer sees all that it ever can.
+        plain = model.changed(gates=())
+        quantised = precision.quantise(plain, self._probe(plain), *batches, divergence)
+        return model.changed(quantised.state_dict(), int8=quantised.spec.int8)
 
     def program(self, model: Encoder) -> Program:
         return_free_memory()
@@ -168,3 +199,11 @@ class Workshop:
         everyone = dict(enumerate((self.job.baseline.teacher, *runners)))
         anchor, *times = time_in_turns(everyone, self._timing_batches, self._turns).values()
         return [self.job.baseline.teacher_ms * float(np.median(ms / anchor)) for ms in times]
+
+    def mean_milliseconds(self, runner: Runner) -> float:
+        """Likewise for an adaptive model, over many inputs."""
+        job, batches = self.job, timing_batches(self.job.search.pool, self.job.workload)
+        times = time_in_turns(
+            {0: job.baseline.teacher, 1: runner}, self._timing_batches, self._turns, {1: batches}
+        )
+        return job.baseline.teacher_ms * float(times[1].mean() / np.median(times[0]))

@@ -39,6 +39,7 @@ class Recipe:
     bf16: bool = False
     optimiser: Optimiser = adamw
     relative: bool = False  # whether each tensor's rate is multiplied by the size of its weights
+    boosts: Mapping[str, float] = field(default_factory=dict)  # or by one of these, by its name
 
 
 @dataclass
@@ -62,10 +63,14 @@ class Trainer:
     ) -> None:
         self.step, self._terms, self._recipe, self._crew = 0, terms, recipe, crew
         self._student, self._parallel = student, crew.parallel(student)
-        own = [parameter for parameter in student.parameters() if parameter.requires_grad]
+        named = {name: one for name, one in student.named_parameters() if one.requires_grad}
+        own = list(named.values())
         self._weights = [one if one.element_size() > 2 else one.detach().float() for one in own]
         self._halves = [pair for pair in zip(own, self._weights, strict=True) if pair[0] is not pair[1]]
-        groups = [{"params": self._weights, "scale": 1.0}]
+        boosted: dict[float, list[Tensor]] = {}
+        for name, weight in zip(named, self._weights, strict=True):
+            boosted.setdefault(recipe.boosts.get(name, 1.0), []).append(weight)
+        groups = [{"params": weights, "scale": scale} for scale, weights in boosted.items()]
         if recipe.relative:
             groups = [
                 {"params": [one], "scale": float(one.detach().square().mean().sqrt())}

@@ -1,0 +1,137 @@
+"""The search over escalation: a scout that is too cheap to trust alone, and the lead at which to trust it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from scipy import optimize, special
+from torch import Tensor
+
+from lissom.runtime.backends import Runner
+from lissom.runtime.escalation import Escalating, Scout, later_workload, lead
+from lissom.slimming.bench import Bench, Stint
+from lissom.slimming.candidate import Candidate, evaluate
+from lissom.slimming.menu import Option
+from lissom.slimming.plan import Earlier
+from lissom.slimming.workshop import Draft
+
+# The scout's time, as a share of the best model's that needs no help.
+_SCOUT_SHARES = (0.36, 0.48)
+_TRIAL, _TRAINING = Stint(1.5), Stint(12)
+# The few inputs that go on fill the cores less well than a batch does.
+_SMALL_BATCH_COST = 1.3
+_ESCALATED = np.linspace(0.02, 0.6, 59)
+
+
+def slip_chances(leads: Tensor, changed: Tensor) -> np.ndarray:
+    """The chance (N,) that an answer with each lead is not the original's, by a logistic curve.
+
+    A threshold that was set by counting would sit just above the last slip in the sample, and be too low.
+    """
+    x, y = (leads / leads.median().clamp_min(1e-9)).numpy().astype(float), changed.numpy()
+
+    def surprise(fit: np.ndarray) -> float:
+        logits = fit[0] - fit[1] * x
+        # A near-tie is about a coin's toss; and with few slips to go by, the curve must not fall too steeply.
+        return float((np.logaddexp(0, logits) - y * logits).sum() + fit[0] ** 2 + 0.01 * fit[1] ** 2)
+
+    level, slope = optimize.minimize(surprise, [0, 4]).x
+    return special.expit(level - slope * x)
+
+
+@dataclass(frozen=True)
+class _Pairing:
+    """A scout and a stronger model, as they are expected to do together."""
+
+    strong: Candidate
+    threshold: float
+    slips: float  # the scout's answers that stand and are not the original's, in points
+    strain: float
+    ms: float
+
+
+def _strain(bench: Bench, unsure: Tensor, strong: Tensor, slips: float) -> float:
+    split = bench.job.search
+    return bench.goal.strain(torch.where(unsure[:, None], strong, split.outputs), split, slips)
+
+
+def _pairing(bench: Bench, outputs: Tensor, ms: float, strong: Candidate, limit: float) -> _Pairing | None:
+    """With the lowest threshold that keeps the strain within `limit`."""
+    task, wanted = bench.job.encoder.spec.head.task, bench.job.search.outputs
+    leads = lead(task, outputs)
+    changed = (
+        outputs.argmax(1) != wanted.argmax(1) if task == "classes" else ((outputs > 0) != (wanted > 0)).any(1)
+    )
+    chances = slip_chances(leads, changed)
+    for share, threshold in zip(_ESCALATED, np.quantile(leads.numpy(), _ESCALATED).tolist(), strict=True):
+        unsure = leads < threshold
+        stands = ~unsure.numpy()
+        # Slips with a long lead are beyond the curve, so what was seen counts too.
+        slips = (
+            100
+            * (2 * chances[stands].sum() + max(chances[stands].sum(), changed.numpy()[stands].sum()))
+            / 3
+            / len(leads)
+        )
+        if (strain := _strain(bench, unsure, strong.outputs, slips)) <= limit:
+            return _Pairing(strong, threshold, slips, strain, ms + share * _SMALL_BATCH_COST * strong.ms)
+    return None
+
+
+def _best_pairing(bench: Bench, outputs: Tensor, ms: float, limit: float = 0.98) -> _Pairing | None:
+    stronger = [one for one in bench.candidates if one.ms > ms and one.strain < limit and not one.scout]
+    found = filter(None, (_pairing(bench, outputs, ms, strong, limit) for strong in stronger))
+    return min(found, key=lambda pairing: pairing.ms, default=None)
+
+
+def _to_beat(bench: Bench) -> float:
+    return min((one.ms for one in bench.candidates if one.strain <= 1), default=bench.job.baseline.teacher_ms)
+
+
+def train_scout(bench: Bench, options: Callable[[float], list[Option]], insist: bool) -> None:
+    """Tries the `options` for a few times briefly, and trains the best on, if it may pay or they `insist`."""
+    workshop, to_beat = bench.workshop, _to_beat(bench)
+    trials = list(
+        {option.shape: option for share in _SCOUT_SHARES for option in options(share * to_beat)}.values()
+    )
+    steps = bench.steps(_TRIAL, trials[0].ms, 0.3 * bench.left / len(trials))
+    results: list[tuple[float, Draft, Option]] = []
+    for option in trials:
+        if bench.left < (2 + bool(results)) * bench.candidate_seconds:
+            break
+        draft = bench.recover(workshop.original, option.shape, option.ms, steps)
+        outputs = workshop.outputs(draft.model, bench.job.search.pool)
+        pairing = _best_pairing(bench, outputs, option.ms)
+        results.append((pairing.ms if pairing else option.ms + to_beat, draft, option))
+    if not results:
+        return
+    ms, draft, option = min(results, key=lambda result: result[0])
+    if insist or ms < 1.2 * to_beat:
+        steps = bench.steps(_TRAINING, option.ms, bench.left - 2.5 * bench.candidate_seconds)
+        bench.finish(bench.recover(draft, option.shape, option.ms, steps))
+
+
+def pair_up(bench: Bench, insist: bool) -> None:
+    """Adds the best two candidates in a row, if they may pay; and a more cautious pair, to fall back on."""
+    alone, to_beat = list(bench.candidates), _to_beat(bench)
+    pairs = [
+        (pairing, cheap) for cheap in alone if (pairing := _best_pairing(bench, cheap.outputs, cheap.ms))
+    ]
+    if not pairs:
+        return
+    pairing, cheap = min(pairs, key=lambda pair: pair[0].ms)
+    safer = _best_pairing(bench, cheap.outputs, cheap.ms, bench.goal.fallback_pressure)
+    if not insist and pairing.ms > 1.05 * to_beat:
+        return
+    bench.clock.announce("Measuring escalation")
+    first, fewer = bench.start(cheap.model), later_workload(bench.job.workload)
+    for own in filter(None, (pairing, safer)):
+        strong = own.strong
+        later: Runner = bench.workshop.program(strong.model).start(bench.runtime, fewer)
+        runner = Escalating(cheap.model.spec.head.task, [first, later], [own.threshold])
+        plan = replace(strong.plan, earlier=Earlier(cheap.plan, own.threshold))
+        scout = Scout(cheap.model, own.threshold)
+        bench.candidates.append(
+            evaluate(bench.workshop, bench.goal, strong.model, plan, runner, scout, own.strain)
+        )

@@ -1,0 +1,184 @@
+import json
+import math
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+import torch
+import toys
+from safetensors.torch import load_file
+
+import lissom
+from lissom.data.images import ImagePreprocessing
+from lissom.data.labels import Classes
+from lissom.data.texts import TextPreprocessing
+from lissom.runtime import folder
+from lissom.runtime.escalation import Scout
+from lissom.slimming import escalation, gate_search, precision, search, width
+from lissom.slimming.bench import Stint
+from lissom.slimming.tokens import skip_unused
+
+QUIET = {"quiet": True, "device": "cpu"}
+
+
+@pytest.fixture(scope="module")
+def brief():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(search, "_STINTS", search._STINTS[2:3])
+        patch.setattr(escalation, "_TRAINING", Stint(2))
+        patch.setattr(gate_search, "_RECOVERING", Stint(2))
+        yield
+
+
+@pytest.fixture(scope="module")
+def gated(brief, toy, photos, tmp_path_factory):
+    return lissom.slim(toy, photos, compute=0.55, **QUIET).save(tmp_path_factory.mktemp("out") / "gated")
+
+
+@pytest.fixture(scope="module")
+def balanced(tmp_path_factory):
+    return toys.draw_photos(tmp_path_factory.mktemp("balanced"), dict.fromkeys(toys.CLASSES, 100), seed=3)
+
+
+@pytest.fixture(scope="module")
+def escalating(brief, toy, balanced, tmp_path_factory):
+    result = lissom.slim(toy, balanced, max_drop=3, levers="resolution,neurons,escalation", **QUIET)
+    return result.save(tmp_path_factory.mktemp("out") / "escalating")
+
+
+def summary_of(place):
+    return json.loads((place / "summary.json").read_text())
+
+
+def test_gates_keep_to_the_compute_that_was_asked_for(gated, toy, unseen):
+    summary, decisions = summary_of(gated), lissom.load(gated).decisions(unseen)
+    assert summary["description"].startswith("gates on") and "int8" not in summary["description"]
+    assert summary["adaptation"]["compute"] == pytest.approx(0.55, abs=0.03)
+    assert decisions.inputs["compute"].mean() == pytest.approx(0.55, abs=0.03)
+    assert decisions.inputs["compute"].nunique() > 3 and len(decisions.table) == 240 * 4
+    latency = summary["speed"]["latency"]
+    assert latency["p95"] > 0 and latency["mean"] == pytest.approx(8 * summary["speed"]["slimmed"]["ms"])
+    answers = [lissom.load(model).predict(unseen).argmax(1) for model in (gated, toy)]
+    assert np.mean(answers[0] == answers[1]) > 0.9
+
+
+def test_named_levers_are_the_only_ones_used(escalating):
+    manifest = json.loads((escalating / "lissom.json").read_text())
+    assert manifest["format"] == 3 and len(manifest["stages"]) == 2
+    for stage in manifest["stages"]:
+        spec = stage["spec"]
+        assert not spec["int8"] and not spec["gates"]
+        assert all(
+            layer["heads"] == 4 and not layer["tokens"] and not layer["pooled"] for layer in spec["layers"]
+        )
+    assert summary_of(escalating)["quality"]["loss"]["value"] <= 3
+
+
+@pytest.mark.parametrize("made", ["gated", "escalating"])
+def test_an_adaptive_plan_replays_exactly(made, request, toy, photos, balanced, tmp_path):
+    place = request.getfixturevalue(made)
+    data, budget = (photos, {"compute": 0.55}) if made == "gated" else (balanced, {"max_drop": 3})
+    lissom.slim(toy, data, out=tmp_path / "again", plan=place, **budget, **QUIET)
+    first, second = (load_file(one / "model.safetensors") for one in (place, tmp_path / "again"))
+    assert first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def two_stages(family, place, int8=False):
+    """A saved pair whose threshold sends half of some inputs on; those inputs; and each stage's outputs."""
+    strong = skip_unused(toys.encoder(family))
+    weak = width.cut(strong, {"blocks.1.mlp": range(8), "blocks.2.attention": []})
+    weak, strong = (precision.quantise_for_timing(one) if int8 else one for one in (weak, strong))
+    inputs, stem = toys.inputs_for(strong, 12), strong.spec.stem
+    with torch.no_grad():
+        first, last = weak(**inputs).numpy(), strong(**inputs).numpy()
+    leads = np.diff(np.sort(first)[:, -2:])[:, 0]
+    threshold = float(np.median(leads))
+    if strong.spec.is_text:
+        takes = TextPreprocessing(stem.positions, stem.positions, stem.vocabulary, pad_id=0)
+    else:
+        takes = ImagePreprocessing(stem.channels, stem.image, stem.image)
+    names = Classes.named("abcde"[: strong.spec.outputs])
+    folder.write_model(place, strong, takes, names, {}, {}, exact=not int8, scouts=[Scout(weak, threshold)])
+    return inputs, leads < threshold, first, last
+
+
+@pytest.mark.parametrize("family", ["timm-vit", "bert"])
+def test_only_unsure_inputs_go_on_in_every_runtime(family, tmp_path):
+    inputs, unsure, first, last = two_stages(family, tmp_path)
+    expected = np.where(unsure[:, None], last, first)
+    for runtime in ("openvino", "onnxruntime", "pytorch"):
+        np.testing.assert_allclose(lissom.load(tmp_path, runtime=runtime)(**inputs), expected, atol=1e-3)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    for rows in (np.arange(12), np.flatnonzero(unsure)[:1], np.flatnonzero(~unsure)):
+        (outputs,) = session.run(None, {name: x.numpy()[rows] for name, x in inputs.items()})
+        np.testing.assert_allclose(outputs, expected[rows], atol=1e-3)
+
+
+def test_the_dial_runs_from_the_first_stage_to_the_last(tmp_path):
+    inputs, _, first, last = two_stages("timm-vit", tmp_path)
+    np.testing.assert_allclose(lissom.load(tmp_path, effort=0)(**inputs), first, atol=1e-3)
+    np.testing.assert_allclose(lissom.load(tmp_path, effort=math.inf)(**inputs), last, atol=1e-3)
+
+
+def test_the_chance_of_a_slip_is_recovered_from_a_sample():
+    generator = torch.Generator().manual_seed(0)
+    leads = 6 * torch.rand(4000, generator=generator)
+    truth = (-1.5 * leads).sigmoid()
+    fitted = escalation.slip_chances(leads, torch.rand(4000, generator=generator) < truth)
+    np.testing.assert_allclose(fitted, truth, atol=0.04)
+
+
+def test_decisions_follow_each_input_through_its_stages(escalating, unseen):
+    model = lissom.load(escalating, effort=3)
+    decisions = model.decisions(unseen)
+    assert decisions.inputs["answer"].tolist() == [model.labels[i] for i in model.predict(unseen).argmax(1)]
+    assert decisions.table.groupby("row").size().tolist() == (4 + 4 * decisions.inputs["stage"]).tolist()
+    assert decisions.classes["inputs"].tolist() == [60] * 4 and "dearest" in decisions.html
+
+
+def test_the_commands_take_an_adaptive_folder(command, gated, escalating, toy, unseen, tmp_path):
+    assert command("inspect", gated, unseen, "--limit", 20, "-o", tmp_path / "seen", "--quiet")[0] == 0
+    table = pd.read_csv(tmp_path / "seen" / "decisions.csv")
+    assert len(table) == 80 and {"block", "heads", "mlp", "tokens", "compute"} <= set(table)
+    assert (
+        "Usage by depth" in (tmp_path / "seen" / "report.html").read_text()
+        and (tmp_path / "seen" / "heads.csv").exists()
+    )
+    status, out, _ = command("run", escalating, unseen / "level", "--effort", 2)
+    assert status == 0 and out.count(",level,") > 55
+    assert lissom.compare(toy, gated, escalating, data=unseen).table["agreement"].min() > 90
+
+
+def test_a_text_encoder_learns_gates(brief):
+    model, tokenizer = toys.upstream("bert"), toys.tokenizer()
+    result = lissom.slim(model, toys.sentences(300), tokenizer=tokenizer, compute=0.6, **QUIET)
+    assert result.summary["adaptation"]["compute"] == pytest.approx(0.6, abs=0.03)
+    assert result.model.decisions("w1 w2 w3").table["tokens"].iloc[0] == 4
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"levers": "gates,wings"}, "--levers takes some of"),
+        ({"levers": ["escalation"]}, "needs a cheaper model"),
+        ({"levers": "tokens,escalation", "speedup": 2}, "needs a classifier, and a budget"),
+        ({"compute": 0.5, "levers": "tokens"}, "a budget for gates"),
+        ({"compute": 0.5, "max_drop": 1}, "just one of"),
+        ({"compute": 50}, "--compute must be"),
+    ],
+)
+def test_bad_options_are_named(options, message, toy, unseen):
+    with pytest.raises(lissom.OptionError, match=message):
+        lissom.slim(toy, unseen, **options, **QUIET)
+
+
+def test_what_does_not_apply_is_refused(gated, toy, unseen):
+    with pytest.raises(lissom.OptionError, match="has one stage"):
+        lissom.load(gated, effort=2)
+    with pytest.raises(lissom.ModelError, match="is adaptive"):
+        lissom.slim(gated, unseen, **QUIET)
+    with pytest.raises(lissom.ModelError, match="makes no decisions"):
+        lissom.load(toy).decisions(unseen)
+    with pytest.raises(lissom.OptionError, match="needs a plain ViT"):
+        lissom.slim(toys.upstream("swin"), unseen, levers="gates", **QUIET)
