@@ -3,6 +3,7 @@
 python benchmarks/speed.py DATA [CASE ...]
 """
 
+import copy
 import json
 import time
 from collections.abc import Callable
@@ -15,12 +16,12 @@ import numpy as np
 import pandas as pd
 import torch
 from cases import CASES, Arrays, Task
-from peers import on_tensors, peers
 
 import lissom
 
 BATCHES_A_TURN = 10
 CALIBRATION_INPUTS = 304
+GPU_TURNS = 30
 # A peer that loses more than this many points is no peer.
 PEER_MAX_LOSS = 2
 ORIGINAL = "PyTorch fp32"
@@ -32,8 +33,10 @@ def batches(task: Task, inputs: list, size: int) -> list[Arrays]:
     return [task.encode(full[start : start + size]) for start in range(0, len(full), size)]
 
 
-def contest(task: Task, slimmed: Callable, size: int, cache: Path) -> tuple[dict, dict]:
+def cpu_contest(task: Task, slimmed: Callable, size: int, cache: Path) -> tuple[dict, dict]:
     """Every contender's outputs, and its milliseconds an input in each turn. No input is shown twice."""
+    from peers import on_tensors, peers
+
     sample = np.random.default_rng(0).permutation(len(task.calibration))[:CALIBRATION_INPUTS]
     calibration = batches(task, [task.calibration[row] for row in sample], size)
     others = peers(task.model, calibration, cache, torch.get_num_threads())
@@ -54,22 +57,51 @@ def contest(task: Task, slimmed: Callable, size: int, cache: Path) -> tuple[dict
     return {name: np.concatenate(parts)[: len(task.inputs)] for name, parts in outputs.items()}, times
 
 
-def measure(name: str, data: Path, out: Path, reuse: bool, batch_size: int) -> None:
+@torch.no_grad()
+def gpu_contest(task: Task, slimmed: Callable, size: int) -> tuple[dict, dict]:
+    """The same for photos that are on the GPU already, in the precision that each contender runs in."""
+    pixels = [torch.from_numpy(batch["pixel_values"]).cuda() for batch in batches(task, task.inputs, size)]
+    peer = torch.compile(
+        copy.deepcopy(task.model).to("cuda", torch.bfloat16), mode="reduce-overhead", dynamic=False
+    )
+    contenders = {
+        ORIGINAL: (task.model.cuda(), pixels),
+        "PyTorch bf16, compiled, CUDA graphs": (peer, [x.bfloat16() for x in pixels]),
+        "lissom": (slimmed, [x.half() for x in pixels]),
+    }
+    outputs = {
+        name: torch.cat([model(x).float().cpu() for x in own]) for name, (model, own) in contenders.items()
+    }
+    times = {name: [] for name in contenders}
+    for _ in range(GPU_TURNS):
+        for name, (model, own) in contenders.items():
+            began = time.perf_counter()
+            for x in own[:BATCHES_A_TURN]:
+                model(x)
+                torch.cuda.synchronize()
+            times[name].append(1000 * (time.perf_counter() - began) / (len(own[:BATCHES_A_TURN]) * size))
+    return {name: own[: len(task.inputs)].numpy() for name, own in outputs.items()}, times
+
+
+def measure(name: str, data: Path, out: Path, reuse: bool, device: str, batch_size: int) -> None:
     case, random = CASES[name], np.random.default_rng(0)
-    folder = out / (name if batch_size == 8 else f"{name}-{batch_size}")
+    folder = out / (name if (device, batch_size) == ("cpu", 8) else f"{name}-{device}-{batch_size}")
     words = (
         "slim",
         case.model,
         data / case.train,
         *case.options,
         "--device",
-        "cpu",
+        device,
         "--batch-size",
         batch_size,
     )
     made = harness.make(words, folder, reuse)
-    task, slimmed = case.task(case, data), lissom.load(folder, device="cpu")
-    outputs, times = contest(task, slimmed, batch_size, folder.with_name(f"{folder.name}-peers"))
+    task, slimmed = case.task(case, data), lissom.load(folder, device=device)
+    if device == "cpu":
+        outputs, times = cpu_contest(task, slimmed, batch_size, folder.with_name(f"{folder.name}-peers"))
+    else:
+        outputs, times = gpu_contest(task, slimmed, batch_size)
 
     original = task.outcomes(outputs[ORIGINAL])
     resamples = random.integers(len(original), size=(1000, len(original)))
@@ -96,5 +128,8 @@ def measure(name: str, data: Path, out: Path, reuse: bool, batch_size: int) -> N
 
 if __name__ == "__main__":
     parser = harness.parser(__doc__, CASES)
+    parser.add_argument(
+        "--device", choices=("cpu", "cuda"), default="cpu", help="cuda is for the cases of photos"
+    )
     parser.add_argument("--batch-size", type=int, default=8)
     harness.main(parser, CASES, measure)

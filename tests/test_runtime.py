@@ -191,3 +191,12 @@ def test_a_failed_write_leaves_the_earlier_result(spare, tmp_path):
 def test_a_tensor_of_the_wrong_shape_is_refused(result):
     with pytest.raises(lissom.DataError, match=r"\(batch, 3, 48, 48\)"):
         result.model(pixel_values=torch.zeros(1, 3, 32, 32))
+
+
+@pytest.mark.parametrize("family", ["timm-vit", "dinov2", "swin"])
+def test_a_slimmed_model_of_photos_compiles_as_one_graph(family):
+    model = random_model(family, 1, int8=False)
+    inputs = toys.inputs_for(model, 2)
+    with torch.no_grad():
+        compiled = torch.compile(model, backend="eager", dynamic=False, fullgraph=True)
+        torch.testing.assert_close(compiled(**inputs), model(**inputs))

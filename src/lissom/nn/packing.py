@@ -28,13 +28,16 @@ class Packing(NamedTuple):
     @property
     def firsts(self) -> Tensor:
         """The slot (B,) of each text's class token."""
-        lengths = self.mask.long().sum(1)
-        return lengths.cumsum(0) - lengths
+        return (self.slots * (self.mask & (self.positions == 0)).long()).sum(1)
 
 
 def packing_of(mask: Tensor, positions: Tensor | None = None, multiple: int = _MULTIPLE) -> Packing:
     if positions is None:
         positions = (mask.long().cumsum(1) - 1).clamp_min(0)
+    if mask.is_cuda and torch.cuda.is_current_stream_capturing():
+        # A CUDA graph's shapes cannot depend on its inputs, so there the padding stays, masked.
+        rows = torch.arange(mask.numel(), device=mask.device)
+        return Packing(mask, positions, rows, rows.view_as(mask))
     slots = (mask.flatten().long().cumsum(0) - 1).clamp_min(0).reshape(mask.shape)
     rows = mask.flatten().nonzero()[:, 0]
     if multiple > 1:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lissom.data.batch import Batch
 from lissom.nn import Encoder
-from lissom.runtime import openvino, pieces
+from lissom.runtime import cuda, openvino, pieces
 from lissom.runtime.export import to_onnx
 from lissom.runtime.workload import Workload, has_fast_bf16, torch_threads
 
@@ -31,10 +31,16 @@ class Runtime:
     backend: Literal["openvino", "onnxruntime", "pytorch"]
     precision: Precision
     split: bool = False  # whether the cores each take their own share of a batch
+    launch: Literal["eager", "CUDA graph", "compiled CUDA graph"] = "eager"
 
     def title(self, int8: bool = False) -> str:
         mixed = "int8+" if int8 and self.backend != "pytorch" else ""
-        return f"{_TITLES[self.backend]} {mixed}{self.precision}{' (batch split)' * self.split}"
+        manner = " (batch split)" if self.split else "" if self.launch == "eager" else f" ({self.launch})"
+        return f"{_TITLES[self.backend]} {mixed}{self.precision}{manner}"
+
+    @property
+    def compiles(self) -> bool:
+        return self.launch == "compiled CUDA graph"
 
 
 PYTORCH = Runtime("pytorch", "fp32")
@@ -45,8 +51,11 @@ def precision_name(dtype: torch.dtype) -> str:
     return next(name for name, own in DTYPES.items() if own == dtype)
 
 
-def available(workload: Workload) -> list[Runtime]:
-    """The runtimes that this machine has, at the precisions that its hardware speeds up."""
+def available(workload: Workload, compiling: bool = False) -> list[Runtime]:
+    """The runtimes that this machine has, at the precisions that its hardware speeds up.
+
+    `compiling` takes about a minute, so it is for a finished model, and one of fixed shapes.
+    """
     runtimes, device = [], workload.device
     if device == "cpu" and find_spec("openvino"):
         native = openvino.core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
@@ -56,11 +65,12 @@ def available(workload: Workload) -> list[Runtime]:
             runtimes.insert(0, replace(runtimes[0], split=True))
     if device == "cpu" and find_spec("onnxruntime"):
         runtimes.append(ONNX_RUNTIME)
+    halves = [Runtime("pytorch", "fp16")] * (device != "cpu")
+    halves += [Runtime("pytorch", "bf16")] * has_fast_bf16(device)
     if device != "cpu":
-        runtimes.append(Runtime("pytorch", "fp16"))
-    if has_fast_bf16(device):
-        runtimes.append(Runtime("pytorch", "bf16"))
-    return [*runtimes, PYTORCH]
+        runtimes += [replace(halves[0], launch="compiled CUDA graph")] * compiling
+        runtimes += [replace(half, launch="CUDA graph") for half in halves]
+    return [*runtimes, *halves, PYTORCH]
 
 
 class Program:
@@ -98,7 +108,10 @@ class Program:
         assert self.module is not None
         # PyTorch has no int8 kernels worth using here, so it runs the same weights in float.
         module = self.module.dequantised() if isinstance(self.module, Encoder) else self.module
-        return pytorch(module, workload, runtime.precision)
+        if runtime.launch == "eager" or (isinstance(module, Encoder) and module.spec.gates):
+            return pytorch(module, workload, runtime.precision)
+        module = _placed(module, workload.device, DTYPES[runtime.precision])
+        return cuda.Session(module, workload.batch_size, runtime.compiles)
 
 
 def _placed(module: nn.Module, device: str, dtype: torch.dtype) -> nn.Module:

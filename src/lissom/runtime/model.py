@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from lissom.data.batch import Batch, batch_size
+from lissom.data.images import ImagePreprocessing
 from lissom.data.labels import Classes
 from lissom.data.pool import Preprocessing, windows
 from lissom.data.sources import Example, Source
@@ -236,7 +237,10 @@ def open_folder(
         workload = replace(
             workload, threads=threads, device=workload.device if device else here.workload.device
         )
-    runtimes = backends.available(workload)
+    runtimes = backends.available(workload, compiling=isinstance(saved.manifest.preprocessing, ImagePreprocessing))
+    if any(stage.encoder and stage.encoder.spec.gates for stage in saved.stages):
+        # The shapes in a CUDA graph cannot depend on its inputs.
+        runtimes = [runtime for runtime in runtimes if runtime.launch == "eager"]
     runtimes = [runtime for runtime in runtimes if saved.encoder is not None or runtime.backend != "pytorch"]
     if backend:
         names = dict.fromkeys(runtime.backend for runtime in runtimes)

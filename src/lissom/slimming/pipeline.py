@@ -22,11 +22,16 @@ from lissom.slimming.tokens import skip_unused
 from lissom.slimming.verdict import Entry, Verdict, judge
 from lissom.slimming.workshop import Workshop
 
+# For the result and, to time it against, the original.
+_COMPILING_SECONDS = 150
+
 
 def _reserve(job: Job, clock: Clock) -> float:
     """Seconds for two final checks and the report."""
+    compiles = job.workload.device != "cpu" and not job.encoder.spec.is_text
     return (
         2.5 * job.baseline.seconds
+        + compiles * min(_COMPILING_SECONDS, 0.5 * clock.seconds)
         + 2 * len(job.check.pool) * job.baseline.teacher_ms / 1000
         + 0.08 * clock.seconds
     )
