@@ -151,6 +151,8 @@ CASES = {
     "swin": Case(
         "microsoft/swin-tiny-patch4-window7-224", "dogs/train", ("--only-classes",), imagenet_accuracy
     ),
+    "vit-base": Case("google/vit-base-patch16-224", "dogs/train", ("--only-classes",), imagenet_accuracy),
+    "dinov2-base": Case("facebook/dinov2-base", "flowers/train", (), neighbour_accuracy),
     "sst2": Case(
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "sst2/train.csv", (), sentence_accuracy
     ),

@@ -83,14 +83,26 @@ def gpu_contest(task: Task, slimmed: Callable, size: int) -> tuple[dict, dict]:
     return {name: own[: len(task.inputs)].numpy() for name, own in outputs.items()}, times
 
 
-def measure(name: str, data: Path, out: Path, reuse: bool, device: str, batch_size: int) -> None:
-    case, random = CASES[name], np.random.default_rng(0)
+def lost(task: Task, outputs: np.ndarray, original: np.ndarray) -> tuple[float, ...]:
+    """The score, the points lost, and their 95% interval by a paired bootstrap."""
+    own, before = task.outcomes(outputs), task.outcomes(original)
+    resamples = np.random.default_rng(0).integers(len(before), size=(1000, len(before)))
+    losses = [task.score(before[drawn]) - task.score(own[drawn]) for drawn in resamples]
+    return task.score(own), task.score(before) - task.score(own), *np.percentile(losses, [2.5, 97.5])
+
+
+def measure(
+    name: str, data: Path, out: Path, reuse: bool, device: str, batch_size: int, adaptive: bool
+) -> None:
+    case = CASES[name]
     folder = out / (name if (device, batch_size) == ("cpu", 8) else f"{name}-{device}-{batch_size}")
+    folder = folder.with_name(folder.name + "-adaptive" * adaptive)
     words = (
         "slim",
         case.model,
         data / case.train,
         *case.options,
+        *["--adaptive"] * adaptive,
         "--device",
         device,
         "--batch-size",
@@ -99,25 +111,26 @@ def measure(name: str, data: Path, out: Path, reuse: bool, device: str, batch_si
     made = harness.make(words, folder, reuse)
     task, slimmed = case.task(case, data), lissom.load(folder, device=device)
     if device == "cpu":
-        outputs, times = cpu_contest(task, slimmed, batch_size, folder.with_name(f"{folder.name}-peers"))
+        outputs, times = cpu_contest(task, slimmed, batch_size, out / f"{name}-peers")
     else:
         outputs, times = gpu_contest(task, slimmed, batch_size)
 
-    original = task.outcomes(outputs[ORIGINAL])
-    resamples = random.integers(len(original), size=(1000, len(original)))
-    rows = {}
-    for contender in outputs:
-        own = task.outcomes(outputs[contender])
-        losses = [task.score(original[drawn]) - task.score(own[drawn]) for drawn in resamples]
-        rows[contender] = [
-            *np.percentile(times[contender], [50, 25, 75]),
-            task.score(own),
-            task.score(original) - task.score(own),
-            *np.percentile(losses, [2.5, 97.5]),
+    rows = {
+        contender: [
+            np.mean(times[contender])
+            if contender == "lissom" and slimmed.is_adaptive
+            else np.median(times[contender]),
+            *np.percentile(times[contender], [25, 75]),
+            *lost(task, outputs[contender], outputs[ORIGINAL]),
         ]
+        for contender in outputs
+    }
     table = pd.DataFrame(rows, ["ms", "ms_25", "ms_75", "score", "lost", "lost_2.5", "lost_97.5"]).T
     peer = table.drop([ORIGINAL, "lissom"]).query(f"lost <= {PEER_MAX_LOSS}")["ms"].idxmin()
     low, ratio, high = np.percentile(np.divide(times[peer], times["lissom"]), [25, 50, 75])
+    if slimmed.is_adaptive:
+        # Its turns differ by their inputs, and a median would leave out the hard ones.
+        ratio = table["ms"][peer] / table["ms"]["lissom"]
     print(
         f"\n{name}: {json.loads((folder / 'summary.json').read_text())['description']}, on {slimmed.runtime}"
     )
@@ -132,4 +145,5 @@ if __name__ == "__main__":
         "--device", choices=("cpu", "cuda"), default="cpu", help="cuda is for the cases of photos"
     )
     parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--adaptive", action="store_true")
     harness.main(parser, CASES, measure)

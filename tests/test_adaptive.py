@@ -176,7 +176,7 @@ def test_bad_options_are_named(options, message, toy, unseen):
 def test_what_does_not_apply_is_refused(gated, toy, unseen):
     with pytest.raises(lissom.OptionError, match="has one stage"):
         lissom.load(gated, effort=2)
-    with pytest.raises(lissom.ModelError, match="is adaptive"):
+    with pytest.raises(lissom.ModelError, match="has gates"):
         lissom.slim(gated, unseen, **QUIET)
     with pytest.raises(lissom.ModelError, match="makes no decisions"):
         lissom.load(toy).decisions(unseen)

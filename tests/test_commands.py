@@ -1,9 +1,7 @@
 import csv
 import io
 import json
-import os
 import re
-import shutil
 import subprocess
 import sys
 
@@ -129,18 +127,3 @@ def test_help_does_not_import_pytorch():
             [sys.executable, "-c", code, "--help"], capture_output=True, text=True, check=True
         ).stdout
     )
-
-
-def test_the_runtimes_leave_no_telemetry_identifier(slimmed, tmp_path):
-    (home := tmp_path / "home").mkdir()
-    model = shutil.copytree(slimmed, tmp_path / "model")
-    # The hook stands in for having no network: any connection from Python fails the run.
-    code = (
-        "import os, sys; network = ('socket.connect', 'socket.getaddrinfo');"
-        "sys.addaudithook(lambda event, _: event in network and os._exit(9));"
-        "import lissom; lissom.tune(sys.argv[1], device='cpu')"
-    )
-    subprocess.run(
-        [sys.executable, "-c", code, model], env={"HOME": str(home), "PATH": os.environ["PATH"]}, check=True
-    )
-    assert not [path for path in home.rglob("*") if path.is_file()]

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import toys
 
-from lissom.slimming import search
+from lissom.slimming import escalation, search
 
 ROOT = Path(__file__).parents[1]
 
@@ -21,6 +21,7 @@ PAGES = [
 def test_the_python_examples_run(page, toy, photos, unseen, slimmed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(search, "_STINTS", ())
+    monkeypatch.setattr(escalation, "train_scout", lambda *_: None)
     Path("photos").symlink_to(photos)
     Path("test-photos").symlink_to(unseen)
     shutil.copytree(slimmed, "slimmed")

@@ -149,6 +149,11 @@ def edit(path, change):
             "damaged",
         ),
         (lambda at: edit(at / "lissom.json", lambda c: c["labels"]["names"].pop()), "damaged"),
+        (lambda at: edit(at / "lissom.json", lambda c: c["labels"]["names"].reverse()), "was edited"),
+        (
+            lambda at: edit(at / "lissom.json", lambda c: c["preprocessing"].update(mean=[0, 0, 0])),
+            "was edited",
+        ),
     ],
 )
 def test_a_damaged_folder_is_refused_with_the_cause(damage, message, spare):
@@ -185,7 +190,7 @@ def test_a_failed_write_leaves_the_earlier_result(spare, tmp_path):
     ):
         (new / "lissom.json").write_text("half")
         raise OSError(28, "No space left on device")
-    assert list(tmp_path.iterdir()) == [spare] and folder.read_model(spare).manifest.format == 1
+    assert list(tmp_path.iterdir()) == [spare] and folder.read_model(spare).manifest.labels
 
 
 def test_a_tensor_of_the_wrong_shape_is_refused(result):

@@ -8,6 +8,7 @@ import pytest
 import timm
 import torch
 import toys
+from PIL import Image
 from safetensors.torch import load_file
 
 import lissom
@@ -210,3 +211,19 @@ def test_the_search_backs_off_from_a_lever_that_broke_the_budget():
     # Half as much harm again was expected to use 0.75 of the budget, and used twice that.
     assert search.Search._backs_off(own, narrow, measured([1.5, 0, 0, 0], 1.5))
     assert own._mix == pytest.approx((2, 1, 1, 1), rel=0.13)
+
+
+def test_lopsided_data_with_copies_a_class_of_one_and_missing_labels(toy, tmp_path, monkeypatch):
+    data = toys.draw_photos(tmp_path, {"upright": 90, "level": 30, "rising": 1}, seed=4)
+    for photo in sorted((data / "upright").iterdir())[:20]:
+        photo.rename(data / photo.name)
+    for photo in sorted((data / "level").iterdir()):
+        Image.open(photo).save(photo.with_suffix(".BMP"))
+    seen, build = [], Workshop.__init__
+    monkeypatch.setattr(Workshop, "__init__", lambda self, job: seen.append(job) or build(self, job))
+    summary = lissom.slim(toy, data, max_drop=5, levers="int8", **QUIET).summary
+    inputs = [
+        x.tobytes() for part in (seen[0].train, seen[0].search, seen[0].check) for x in part.pool.inputs
+    ]
+    assert len(inputs) == len(set(inputs)) == 121 and summary["data"]["duplicates"] == 30
+    assert summary["quality"]["measure"] == "accuracy" and "rising" in summary["unchecked_classes"]

@@ -178,6 +178,10 @@ def read(path, **columns):
                 table.rename(columns=str.title).reindex([0, 9, 1, 2, 3]).to_csv(path, index=False)
             ),
         ),
+        ("a.csv", lambda table, path: table.to_csv(path, sep=";", encoding="cp1252", lineterminator="\r\n")),
+        ("a.csv", lambda table, path: table.to_csv(path, sep="\t", encoding="utf-16", index=False)),
+        ("a.csv", lambda table, path: path.write_text("Reviews, May\n\n" + table.to_csv(sep=";"), "utf-8")),
+        ("a.csv", lambda table, path: path.write_text("Reviews,\n,\n" + table.to_csv(index=False), "utf-8")),
         ("a.tsv", lambda table, path: table.to_csv(path, sep="\t", index=False)),
         ("a.jsonl", lambda table, path: table.to_json(path, orient="records", lines=True)),
         ("a.parquet", lambda table, path: table.to_parquet(path)),
@@ -202,8 +206,9 @@ def test_lines_and_folders_of_text(tmp_path):
         (b"sentence,label\nhi,a\n", "no column 'text'.*--text-column"),
         (b"text,label\nhi, there,a\n", "line 2 has more cells"),
         (b'text,label\n"hi,a\nho,b\n', "cannot read"),
-        ("text\ncafé\n".encode("cp1252"), "UTF-8"),
-        ("text\nhi\n".encode("utf-16"), "UTF-8"),
+        (b"sentence,kind\nhi,text\nho,b\n", "no column 'text'"),
+        ("text\nЭто совсем другой текст на русском языке\n".encode("cp1251"), "UTF-8"),  # noqa: RUF001
+        ("text\nhi\n".encode("utf-16-le"), "UTF-8"),
     ],
 )
 def test_a_table_that_could_be_misread_is_refused(content, message, tmp_path):

@@ -11,6 +11,7 @@ os.environ.update(
     ORT_DISABLE_TELEMETRY="1",
     OPENVINO_TELEMETRY_OPTOUT="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
     DISABLE_SAFETENSORS_CONVERSION="1",
 )
 # PyTorch keeps a second copy of each CPU kernel, half a megabyte a shape, and texts have a thousand shapes.

@@ -1,6 +1,7 @@
 """The commands. Each is a thin shell over the function of the same name."""
 
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,7 +24,8 @@ def _option(panel: str, text: str, *names: str) -> Any:
 
 MODEL_HELP = "A Hub or timm name, a model's folder, a weights file with --arch, or a lissom folder."
 DATA_HELP = (
-    "A folder of photos or texts, whose subfolders are labels; or a .txt, .csv, .tsv, .jsonl or .parquet."
+    "A folder of photos or texts, whose subfolders are labels; "
+    "a .txt, .csv, .tsv, .jsonl or .parquet; or hf:NAME."
 )
 
 Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
@@ -374,6 +376,8 @@ def tune(
 
 
 def main() -> None:
+    # Pillow warns of photos that are well within lissom's own limit.
+    warnings.filterwarnings("ignore", "Image size .* exceeds limit")
     try:
         sys.exit(app(standalone_mode=False))
     except typer.Abort:

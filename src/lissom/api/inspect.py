@@ -18,6 +18,7 @@ from lissom.api.load import Overrides, PathLike, load, open_original
 from lissom.api.result import new_files
 from lissom.api.subjects import Reading, encoder_subject, find_language_model, refuse_given
 from lissom.api.tables import write_table
+from lissom.data import hub
 from lissom.data.pool import Preprocessing
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import OptionError
@@ -204,6 +205,8 @@ def _named(data: Sequence[object], text: str | Sequence[str] | None) -> dict[str
     for one in data:
         if isinstance(one, Mapping):
             pairs += [(str(name), own) for name, own in one.items()]
+        elif hub.is_hub(one):
+            pairs.append((str(one).removeprefix(hub.PREFIX), one))
         elif isinstance(one, str | os.PathLike):
             short = Path(one).name if os.path.isdir(one) else Path(one).stem  # noqa: PTH112 - any length
             unique = short and stems.count(Path(one).stem) == 1

@@ -110,8 +110,8 @@ def open_student(model: Any, tokenizer: Any, device: str) -> Party:
         found = foreign.load(model)
         found.model.to(device)
         return replace(_of_foreign(found, overrides), refit=lambda: foreign_refit(found.without_head()))
-    if original.is_adaptive:
-        raise ModelError(f"{original.name} is adaptive, and cannot be trained further; give another student")
+    if original.spec.gates:
+        raise ModelError(f"{original.name} has gates, and cannot be trained further; give another student")
     from lissom.families.convert import convert
 
     encoder = convert(original.anatomy).to(device)

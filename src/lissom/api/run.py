@@ -10,7 +10,7 @@ import torch
 
 from lissom.api.load import PathLike, load
 from lissom.api.tables import TABLE_SUFFIXES, checked_target, write_table
-from lissom.data import text_files
+from lissom.data import hub, text_files
 from lissom.errors import OptionError
 from lissom.results import Task
 from lissom.runtime import atomic
@@ -71,7 +71,7 @@ def run(
 
 def _is_text(data: object) -> bool:
     """Whether this is a text itself. One that looks like a file's name is taken for one, even if mistyped."""
-    if not isinstance(data, str) or os.path.exists(data):  # noqa: PTH110 - Path.exists fails on a long text
+    if not isinstance(data, str) or (hub.is_hub(data) and " " not in data) or os.path.exists(data):  # noqa: PTH110 - Path.exists fails on a long text
         return False
     return (
         " " in data or Path(data).suffix.lower() not in text_files.TEXT_SUFFIXES | text_files.TABLE_SUFFIXES

@@ -1,5 +1,6 @@
 """From a photo, however it was saved, to the tensor that a model takes."""
 
+import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from typing import Any, ClassVar, Literal, Self, get_args
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from lissom.data.batch import Batch
 from lissom.errors import DataError, OptionError, UnreadableError, first_line
@@ -19,7 +20,7 @@ Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "ham
 MAX_PIXELS = 170_000_000
 
 
-def open_image(source: str | Path | Image.Image) -> Image.Image:
+def open_image(source: str | Path | io.BytesIO | Image.Image) -> Image.Image:
     """The picture as a viewer shows it: upright, 8-bit RGB, on white where it is transparent."""
     try:
         if isinstance(source, Image.Image):
@@ -33,7 +34,9 @@ def open_image(source: str | Path | Image.Image) -> Image.Image:
 def _as_shown(image: Image.Image) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
         raise ValueError(f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels")
-    image = ImageOps.exif_transpose(image)
+    image.load()
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":
         values = np.asarray(image) * (255 if image.mode == "F" else 1 / 257)
         if not 0 <= values.min() <= values.max() < 255.5:
@@ -118,7 +121,7 @@ class ImagePreprocessing:
             if item.dtype.kind == "f":
                 return self._checked(item)
             item = _picture_from(item)
-        if not isinstance(item, str | Path | Image.Image):
+        if not isinstance(item, str | Path | io.BytesIO | Image.Image):
             raise DataError(f"an input is a {type(item).__name__}; give paths, PIL images or tensors")
         if self.channels not in (1, 3):
             raise DataError(f"the model takes {self.channels} channels, so give it tensors and not photos")

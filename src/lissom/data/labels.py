@@ -13,6 +13,7 @@ from typing import Self
 
 import numpy as np
 
+from lissom.data.text_files import decoded
 from lissom.errors import DataError, OptionError, first_line, some
 from lissom.results import Task
 
@@ -150,7 +151,7 @@ def _read_names(labels: str | os.PathLike[str]) -> list[str]:
         return [name.strip() for name in labels.split(",")]
     try:
         if path.suffix.lower() != ".json":
-            return [line.strip() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
+            return [line.strip() for line in decoded(path).splitlines() if line.strip()]
         names = json.loads(path.read_bytes())
         return (
             [str(names[str(i)]) for i in range(len(names))]
@@ -160,5 +161,5 @@ def _read_names(labels: str | os.PathLike[str]) -> list[str]:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise OptionError(
             f"cannot read --labels {path} ({first_line(error)}); give names between commas, "
-            "a UTF-8 file with one name a line, or a JSON list"
+            "a file with one name a line, or a JSON list"
         ) from error

@@ -1,9 +1,10 @@
 """Every kind of DATA, as one list of examples that are not yet decoded."""
 
+import io
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from lissom.data import folders, text_files
+from lissom.data import folders, hub, text_files
 from lissom.data.labels import NO_CLASS
 from lissom.data.text_files import Columns
 from lissom.errors import DataError, UnreadableError, some
@@ -48,7 +49,9 @@ class Source:
         """The examples in a folder, file, sequence, `(inputs, labels)` pair, table, data set or loader."""
         if isinstance(data, Image.Image) or (not self.tensors and _is_one_image(data)):
             data = [data]
-        if isinstance(data, str | os.PathLike):
+        if hub.is_hub(data):
+            examples = self._from_hub(hub.HubData.of(str(data)))
+        elif isinstance(data, str | os.PathLike):
             examples = self._from_path(Path(data).expanduser())
         elif isinstance(data, DataLoader):
             examples = self._from_stream(self._unbatched(data) if data.batch_sampler else data, data.dataset)
@@ -103,6 +106,22 @@ class Source:
         fetch = text_files.read_text if self.columns else Path
         return [Example(str(file), partial(fetch, file), label) for file, label in files]
 
+    def _from_hub(self, data: hub.HubData) -> list[Example]:
+        rows = data.load()
+        if own := self.columns:
+            return replace(self, columns=Columns(data.text or own.text, data.label or own.label))._from_rows(
+                rows
+            )
+        for column, usual in ((data.image, _IMAGE_KEYS), (data.label, _LABEL_KEYS)):
+            if column and column not in rows.column_names:
+                raise DataError(
+                    f"there is no column {column!r}, only {some(rows.column_names)}; name one of those"
+                )
+            if column and column != usual[0]:
+                rivals = [name for name in usual if name in rows.column_names and name != column]
+                rows = rows.remove_columns(rivals).rename_column(column, usual[0])
+        return self._from_rows(rows)
+
     def is_pair(self, data: object) -> bool:
         """Whether this is `(inputs, labels)`, and not two inputs or two labelled rows."""
         if not isinstance(data, tuple | list) or len(data) != 2:
@@ -126,7 +145,8 @@ class Source:
         examples, names = [], self.class_names(rows)
         for index in range(len(rows)):
             item, label = self.parts(rows[index])
-            examples.append(Example(_name(item, index), partial(fetch, index), label_of(label, names)))
+            own = partial(str, item) if isinstance(item, str) else partial(fetch, index)
+            examples.append(Example(_name(item, index), own, label_of(label, names)))
         return examples
 
     def _from_stream(self, rows: Any, dataset: object) -> list[Example]:
@@ -173,6 +193,8 @@ class Source:
         if isinstance(row, Mapping):
             key, label = self._keys(row)
             item = row[key]
+            if isinstance(item, Mapping) and "bytes" in item:  # a Hugging Face photo that is not decoded
+                item = io.BytesIO(item["bytes"]) if item["bytes"] else item["path"]
             return _text(item) if self.columns and np.ndim(item) == 0 else item, row.get(label)
         if isinstance(row, tuple | list) and row:
             return row[0], row[1] if len(row) > 1 else None

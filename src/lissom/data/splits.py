@@ -1,11 +1,19 @@
 """Stratified samples and splits."""
 
+from collections.abc import Hashable, Iterable
+
 import numpy as np
 
 TRAIN, SEARCH, CHECK = range(3)
 
 # A sample holds this many of each class, where it can: three or more for the final check.
 _CLASS_FLOOR = 12
+
+
+def strata_of(labels: Iterable[Hashable]) -> np.ndarray:
+    """A number (N,) for each label, of whatever type."""
+    places: dict[Hashable, int] = {}
+    return np.array([places.setdefault(label, len(places)) for label in labels])
 
 
 def draw(strata: np.ndarray, limit: int | None, seed: int) -> np.ndarray:

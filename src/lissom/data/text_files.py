@@ -5,13 +5,19 @@ import io
 import json
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import charset_normalizer
 
 from lissom.errors import DataError, UnreadableError, first_line, some
 
 TEXT_SUFFIXES = frozenset({".txt", ".text", ".md", ".rst"})
 TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".jsonl", ".ndjson", ".parquet"})
+MAX_FILE_BYTES = 1_000_000_000
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_MOST_ROWS_ABOVE = 20
 
 
 @dataclass(frozen=True)
@@ -25,7 +31,7 @@ class Columns:
         """The two columns' own names, whatever their case; None for no labels."""
 
         def find(wanted: str) -> Any:
-            alike = [name for name in names if str(name).strip().casefold() == wanted.strip().casefold()]
+            alike = [name for name in names if _same(name, wanted)]
             if len(alike) > 1 and alike.count(wanted) != 1:
                 raise DataError(f"the table has several columns called {wanted!r}; rename all but one")
             return wanted if wanted in alike else next(iter(alike), None)
@@ -34,20 +40,34 @@ class Columns:
         for found, wanted, option in ((text, self.text or "text", "text"), (label, self.label, "label")):
             if wanted and found is None:
                 raise DataError(
-                    f"there is no column {wanted!r}, only {some(names)}; "
-                    f"name one with --{option}-column, and remove any rows above the header"
+                    f"there is no column {wanted!r}, only {some(names)}; name one with --{option}-column"
                 )
         return text, label
 
 
+def _same(name: object, wanted: str) -> bool:
+    return str(name).strip().casefold() == wanted.strip().casefold()
+
+
+def decoded(path: Path) -> str:
+    """Raises OSError or ValueError."""
+    if (size := path.stat().st_size) > MAX_FILE_BYTES:
+        raise ValueError(
+            f"it has {size:,} bytes, and the limit is {MAX_FILE_BYTES:,}; split it, or use Parquet"
+        )
+    found = charset_normalizer.from_bytes(
+        path.read_bytes(), cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if found is None or "\0" in (text := str(found)):
+        raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+    return io.StringIO(text, newline=None).read()
+
+
 def read_text(path: Path) -> str | UnreadableError:
     try:
-        text = path.read_text("utf-8-sig")
-    except OSError as error:
+        return decoded(path)
+    except (OSError, ValueError) as error:
         return UnreadableError(first_line(error))
-    except UnicodeError:
-        text = "\0"
-    return UnreadableError("it is not UTF-8 text") if "\0" in text else text
 
 
 def read_rows(path: Path, columns: Columns) -> list[tuple[Any, Any]]:
@@ -67,7 +87,7 @@ def read_rows(path: Path, columns: Columns) -> list[tuple[Any, Any]]:
             ).to_pylist()
             return _picked(records, wanted)
         if isinstance(content := read_text(path), UnreadableError):
-            raise DataError(f"cannot read {path}: {content}; save it as UTF-8, which Excel calls CSV UTF-8")
+            raise DataError(f"cannot read {path}: {content}")
         if not content.strip():
             raise DataError(f"{path} is empty; give at least one text")
         if suffix in (".csv", ".tsv"):
@@ -94,13 +114,27 @@ def _picked(records: list[dict[str, Any]], columns: tuple[Any, Any]) -> list[tup
     return [(record.get(columns[0]), record.get(columns[1])) for record in records]
 
 
+def _header(content: str, delimiter: str, wanted: str) -> tuple[int, int]:
+    """The cells in the first row that names the `wanted` column, and the rows above it; or zeros.
+
+    A title has fewer cells than a header. Below a row that has as many, the word is only data.
+    """
+    fullest = 0
+    for above, cells in enumerate(
+        islice(csv.reader(io.StringIO(content), delimiter=delimiter), _MOST_ROWS_ABOVE)
+    ):
+        filled = sum(bool(cell.strip()) for cell in cells)
+        if any(_same(cell, wanted) for cell in cells) and fullest < max(filled, 2):
+            return filled, above
+        fullest = max(fullest, filled)
+    return 0, 0
+
+
 def _delimited(content: str, usual: str, columns: Columns) -> list[tuple[Any, Any]]:
     lines = content.lstrip("\n")
     csv.field_size_limit(max(csv.field_size_limit(), len(lines)))
-    try:
-        delimiter = csv.Sniffer().sniff(lines.partition("\n")[0], ",;\t").delimiter
-    except csv.Error:  # a header of one column has none
-        delimiter = usual
+    headers = {one: _header(lines, one, columns.text or "text") for one in (usual, *",;\t")}
+    delimiter = max(headers, key=lambda one: headers[one][0])
     # Tab-separated files are mostly written with no quoting, so a quotation mark in one may be just text.
     quoted = delimiter != "\t" or _parses(lines)
     reader = csv.reader(
@@ -109,7 +143,7 @@ def _delimited(content: str, usual: str, columns: Columns) -> list[tuple[Any, An
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         strict=True,
     )
-    header = next(reader, [])
+    header = next(islice(reader, headers[delimiter][1], None), [])
     wanted, records = columns.among(header), []
     for cells in reader:
         if any(cells[len(header) :]):

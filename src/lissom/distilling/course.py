@@ -74,7 +74,9 @@ class Intake:
         if isinstance(data, str | os.PathLike):
             source = replace(source, whole=False)
         examples = source.read(data)
-        rows = np.sort(splits.draw(_strata([example.label for example in examples]), self.limit, self.seed))
+        rows = np.sort(
+            splits.draw(splits.strata_of([example.label for example in examples]), self.limit, self.seed)
+        )
         return Decoded.of(
             [examples[row] for row in rows], (stated, self.student or stated), self.seed, self.threads
         )
@@ -90,7 +92,7 @@ class Intake:
         taken = set(check.contents if check else ())
         rows = np.array([row for row in feed.rows if feed.digests[row] not in taken], int)
         held = _held_out(min(len(rows), self.limit or len(rows)))
-        rows = rows[splits.draw(_strata(feed.labels[rows]), self.limit, self.seed)]
+        rows = rows[splits.draw(splits.strata_of(feed.labels[rows]), self.limit, self.seed)]
         # That order puts rare classes first, where they would be held out whole and never learnt.
         rows = np.random.default_rng(self.seed).permutation(rows)
         select, rest = (rows[:held], rows[held:]) if check else (rows[: 2 * held : 2], rows[2 * held :])
@@ -155,11 +157,6 @@ def _held_out(inputs: int) -> int:
             f"it takes {MIN_INPUTS} different inputs to train and check a student, and there are {inputs}"
         )
     return int(np.clip(_HELD_OUT_SHARE * inputs, 2, _MOST_HELD_OUT))
-
-
-def _strata(labels: Any) -> np.ndarray:
-    places: dict[object, int] = {}
-    return np.array([places.setdefault(label, len(places)) for label in labels])
 
 
 def _is_numbers(data: object) -> bool:

@@ -67,20 +67,21 @@ def class_name(config: dict[str, Any], embeds: bool = False, any_head: bool = Fa
     return kind
 
 
-def _needed(keys: Iterable[str], kind: str) -> list[str]:
+def _needed(keys: Iterable[str], kind: str, any_head: bool = False) -> list[str]:
     spare: tuple[str, ...] = ("position_ids", "mask_token", "num_batches_tracked", "relative_position_index")
     spare += () if kind == "BertForSequenceClassification" else ("pooler.",)
-    spare += ("cls.", "lm_head.", "vocab_", "classifier.", "qa_outputs.") if kind in TEXT_BODIES else ()
+    if kind in TEXT_BODIES:
+        spare += ("cls.", "lm_head.", "vocab_", *(("classifier.", "qa_outputs.") if any_head else ()))
     return sorted(key for key in keys if not any(part in key for part in spare))
 
 
-def from_folder(folder: Path, kind: str) -> nn.Module:
+def from_folder(folder: Path, kind: str, any_head: bool = False) -> nn.Module:
     with quiet():
         model, report = getattr(transformers, kind).from_pretrained(folder, output_loading_info=True)
     # transformers would fill the gaps with random numbers.
     if missing := _needed(report["missing_keys"], kind):
         raise ModelError(f"the checkpoint lacks {some(missing)}; give the whole fine-tuned model")
-    if unknown := _needed(report["unexpected_keys"], kind):
+    if unknown := _needed(report["unexpected_keys"], kind, any_head):
         raise ModelError(f"the checkpoint has tensors that lissom does not understand, {some(unknown)}")
     return model
 

@@ -3,7 +3,7 @@
 import json
 import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,18 @@ def reading(name: str) -> Iterator[None]:
         raise ModelError(f"cannot load {name}: {first_line(error)}") from error
 
 
+def _download(repository: str, file: str, revision: str | None) -> Path:
+    if hub.try_to_load_from_cache(repository, file, revision=revision) is None:
+        # With no network, the download itself would go on trying, aloud, for half a minute.
+        address = hub.hf_hub_url(repository, file, revision=revision)
+        try:
+            with suppress(hub.errors.HfHubHTTPError):
+                hub.get_hf_file_metadata(address)
+        except Exception as error:  # of the Hub client's HTTP library, whichever that is
+            raise hub.errors.LocalEntryNotFoundError(first_line(error)) from error
+    return Path(hub.hf_hub_download(repository, file, revision=revision))
+
+
 @dataclass(frozen=True)
 class Place:
     """A local folder, or the cache's copy of one commit of a repository."""
@@ -52,7 +64,7 @@ class Place:
                 raise OptionError(f"--revision goes with a name on the Hub, and {name} is a folder")
             return cls(folder)
         repository = from_timm.hub_name(name) or name.removeprefix("hf-hub:").removeprefix("hf_hub:")
-        return cls(Path(hub.hf_hub_download(repository, "config.json", revision=revision)).parent, repository)
+        return cls(_download(repository, "config.json", revision).parent, repository)
 
     @classmethod
     def of_loaded(cls, model: Any) -> "Place | None":
@@ -83,7 +95,7 @@ class Place:
             and hub.try_to_load_from_cache(self.repository, file, revision=self.commit) is None
         ):
             try:
-                hub.hf_hub_download(self.repository, file, revision=self.commit)
+                _download(self.repository, file, self.commit)
             except hub.errors.RemoteEntryNotFoundError:
                 pass
             except hub.errors.LocalEntryNotFoundError as error:

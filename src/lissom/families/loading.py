@@ -64,7 +64,7 @@ class Loader:
         if self.arch:
             return self._describe(from_transformers.from_weights(path, place.folder, kind), name, place)
         place.fetch_weights()
-        return self._describe(from_transformers.from_folder(place.folder, kind), name, place)
+        return self._describe(from_transformers.from_folder(place.folder, kind, self.any_head), name, place)
 
     def _from_loaded(self, model: Any) -> Original:
         model = getattr(model, "_orig_mod", model)  # under torch.compile

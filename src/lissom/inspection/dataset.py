@@ -32,7 +32,7 @@ class Dataset:
 
     @classmethod
     def drawn(cls, name: str, examples: list[Example], limit: int | None, seed: int) -> "Dataset":
-        _, strata = np.unique([str(example.label) for example in examples], return_inverse=True)
+        strata = splits.strata_of(example.label for example in examples)
         return cls(name, examples, splits.draw(strata, limit, seed))
 
 

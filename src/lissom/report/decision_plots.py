@@ -34,6 +34,6 @@ def by_layer(layers: pd.DataFrame) -> Figure:
 
 def spread(inputs: pd.DataFrame) -> Figure:
     figure, ((axes,),) = panels(1, 1, 6, 2.4)
-    axes.hist(inputs["compute"], 30, (0, 1.05 * inputs["compute"].max()), color=COLOURS[0])
+    axes.hist(inputs["compute"], 30, range=(0, 1.05 * inputs["compute"].max()), color=COLOURS[0])
     axes.set(xlabel="Share of the original's multiply-adds", ylabel="Inputs")
     return figure

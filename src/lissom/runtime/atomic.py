@@ -1,7 +1,9 @@
 """Outputs that appear whole or not at all."""
 
+import ctypes
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -13,6 +15,7 @@ from lissom.errors import OutputError, first_line, some
 OwnFiles = Callable[[Path], Collection[str]]
 
 _LITTER = frozenset({".DS_Store", "Thumbs.db", "desktop.ini"})
+_SWAP = 2  # RENAME_EXCHANGE on Linux, and RENAME_SWAP on macOS
 
 
 @contextmanager
@@ -74,15 +77,31 @@ def new_folder(target: Path, own_files: OwnFiles) -> Iterator[Path]:
         yield folder
         for file in folder.iterdir():
             _flush(file)
-        check_replaceable(target, own_files)
-        if not target.exists():
-            folder.rename(target)
-            return
-        # Outside the scratch folder, so that no failure from here on can delete the earlier result.
-        earlier = target.rename(target.with_name(f"{target.name}{scratch.name}.earlier"))
         try:
             folder.rename(target)
-        except BaseException:
-            earlier.rename(target)
-            raise
-        shutil.rmtree(earlier)
+        except OSError:
+            # It may be another run's result, which has just arrived.
+            check_replaceable(target, own_files)
+            if not _exchanged(folder, target):
+                _replace_in_steps(folder, target, target.with_name(f"{target.name}{scratch.name}.earlier"))
+
+
+def _exchanged(one: Path, other: Path) -> bool:
+    """Swaps two folders in one step, where the system can."""
+    if sys.platform == "win32":
+        return False
+    system, (first, second) = ctypes.CDLL(None), map(os.fsencode, (one, other))
+    if hasattr(system, "renameat2"):
+        return system.renameat2(0, first, 0, second, _SWAP) == 0
+    return hasattr(system, "renamex_np") and system.renamex_np(first, second, _SWAP) == 0
+
+
+def _replace_in_steps(folder: Path, target: Path, aside: Path) -> None:
+    """`aside` is outside the scratch folder, so that no failure can delete the earlier result."""
+    target.rename(aside)
+    try:
+        folder.rename(target)
+    except BaseException:
+        aside.rename(target)
+        raise
+    shutil.rmtree(aside)

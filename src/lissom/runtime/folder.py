@@ -223,7 +223,14 @@ def _write(
     for name, content in contents.items():
         (folder / name).write_bytes(content)
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
-    write_json(folder / MANIFEST, asdict(replace(manifest, preprocessing=preprocessing, sha256=digests)))
+    stated = asdict(replace(manifest, preprocessing=preprocessing, sha256=digests))
+    write_json(folder / MANIFEST, stated | {"sha256": digests | {MANIFEST: _digest(stated)}})
+
+
+def _digest(manifest: dict[str, Any]) -> str:
+    """Of all that it says but its digests, however an editor or Git has spaced it."""
+    said = {key: value for key, value in manifest.items() if key != "sha256"}
+    return hashlib.sha256(json.dumps(said, sort_keys=True).encode()).hexdigest()
 
 
 def holds_model(folder: Path) -> bool:
@@ -249,6 +256,8 @@ def read_model(folder: Path) -> Saved:
                 f"{folder} has format {content['format']}, and this lissom reads {FORMAT}; upgrade lissom"
             )
         manifest = parse(Manifest, content)
+        if manifest.sha256.get(MANIFEST) not in (None, _digest(content)):
+            raise ValueError(f"{MANIFEST} was edited; options such as --labels change a model as it loads")
         names = {WEIGHTS, GRAPH} | ({TOKENIZER, PROBE} & manifest.sha256.keys())
         files = {name: (folder / name).read_bytes() for name in sorted(names)}
         for name, file in files.items():

@@ -237,7 +237,9 @@ def open_folder(
         workload = replace(
             workload, threads=threads, device=workload.device if device else here.workload.device
         )
-    runtimes = backends.available(workload, compiling=isinstance(saved.manifest.preprocessing, ImagePreprocessing))
+    runtimes = backends.available(
+        workload, compiling=isinstance(saved.manifest.preprocessing, ImagePreprocessing)
+    )
     if any(stage.encoder and stage.encoder.spec.gates for stage in saved.stages):
         # The shapes in a CUDA graph cannot depend on its inputs.
         runtimes = [runtime for runtime in runtimes if runtime.launch == "eager"]

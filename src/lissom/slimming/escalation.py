@@ -18,9 +18,10 @@ from lissom.slimming.workshop import Draft
 
 # The scout's time, as a share of the best model's that needs no help.
 _SCOUT_SHARES = (0.36, 0.48)
-_TRIAL, _TRAINING = Stint(1.5), Stint(12)
-# The few inputs that go on fill the cores less well than a batch does.
-_SMALL_BATCH_COST = 1.3
+_TRIAL, _TRAINING = Stint(1.5), Stint(6)
+# The few inputs that go on fill the cores less well than a batch does, and find their weights out of the
+# cache.
+_SMALL_BATCH_COST = 1.7
 _ESCALATED = np.linspace(0.02, 0.6, 59)
 
 

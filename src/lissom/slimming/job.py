@@ -81,9 +81,9 @@ def prepare(
 ) -> Job:
     """Converts the model and checks the conversion, then reads, scores and splits the data."""
     task, everything = original.spec.head.task, examples + (set_aside or [])
-    if original.is_adaptive:
+    if original.spec.gates:
         raise ModelError(
-            f"{original.name} is adaptive, and cannot be cut further; slim the model that it came from"
+            f"{original.name} has gates, and cannot be cut further; slim the model that it came from"
         )
     if keep_index and task != "embedding":
         raise OptionError("--keep-index is for embedders, and this model is not one; drop the option")

@@ -94,8 +94,8 @@ class Search:
         return foothold.draft
 
     def _scout_options(self, ms: float) -> list[Option]:
-        """Long recovery mends a coarser photo best, so one option leans on that."""
-        mixes = self._mix, self._mix._replace(resolution=0.3 * self._mix.resolution)
+        """So deep a cut leaves few tokens to merge, and recovery mends pixels and neurons best."""
+        mixes = Mix(resolution=0.3), Mix(resolution=0.3, neurons=0.1)
         return [at_most(self._menu(self.workshop.original, mix), ms) for mix in mixes]
 
     def _measure_uncut(self) -> Candidate:

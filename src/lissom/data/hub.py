@@ -1,0 +1,56 @@
+"""Data sets on the Hub, named as `hf:NAME` with options between commas."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from lissom.errors import DataError, first_line, some
+
+PREFIX = "hf:"
+
+
+def is_hub(data: object) -> bool:
+    return isinstance(data, str) and data.startswith(PREFIX)
+
+
+@dataclass(frozen=True)
+class HubData:
+    """Such as "hf:stanfordnlp/sst2,split=validation,text=sentence". The last three name columns."""
+
+    name: str
+    config: str | None = None
+    split: str | None = None
+    revision: str | None = None
+    text: str | None = None
+    image: str | None = None
+    label: str | None = None
+
+    @classmethod
+    def of(cls, data: str) -> "HubData":
+        name, *options = data.removeprefix(PREFIX).split(",")
+        given = {key.strip(): value.strip() for key, _, value in (one.partition("=") for one in options)}
+        known = [field.name for field in fields(cls)[1:]]
+        if not name or not given.keys() <= set(known) or not all(given.values()):
+            raise DataError(f"cannot read {data!r}; write hf:NAME,split=..., with any of {some(known, 6)}")
+        return cls(name, **given)
+
+    def load(self) -> Any:
+        """The split that is named, or else "train", or else the only one. Photos are left undecoded."""
+        try:
+            import datasets
+        except ImportError as error:
+            raise DataError("hf: data needs the datasets library; run `pip install 'lissom[hub]'`") from error
+        try:
+            rows = datasets.load_dataset(self.name, self.config, split=self.split, revision=self.revision)
+        except Exception as error:  # a data set's files can fail in any of their readers
+            raise DataError(
+                f"cannot load {PREFIX}{self.name} ({first_line(error)}); "
+                "check its name, options and the network"
+            ) from error
+        if isinstance(rows, dict):
+            if "train" not in rows and len(rows) > 1:
+                raise DataError(f"{PREFIX}{self.name} has the splits {some(rows)}; name one with ,split=")
+            rows = rows["train" if "train" in rows else next(iter(rows))]
+        for name, feature in rows.features.items():
+            if isinstance(feature, datasets.Image):
+                rows = rows.cast_column(name, datasets.Image(decode=False))
+        return rows
