@@ -17,6 +17,7 @@ from lissom.runtime import folder
 from lissom.runtime.escalation import Scout
 from lissom.slimming import escalation, gate_search, precision, search, width
 from lissom.slimming.bench import Stint
+from lissom.slimming.goal import Goal
 from lissom.slimming.tokens import skip_unused
 
 QUIET = {"quiet": True, "device": "cpu"}
@@ -25,6 +26,8 @@ QUIET = {"quiet": True, "device": "cpu"}
 @pytest.fixture(scope="module")
 def brief():
     with pytest.MonkeyPatch.context() as patch:
+        # A toy is too small to be faster for its gates.
+        patch.setattr(Goal, "speed_objection", lambda *_: None)
         patch.setattr(search, "_STINTS", search._STINTS[2:3])
         patch.setattr(escalation, "_TRAINING", Stint(2))
         patch.setattr(gate_search, "_RECOVERING", Stint(2))
@@ -150,7 +153,9 @@ def test_the_commands_take_an_adaptive_folder(command, gated, escalating, toy, u
     assert lissom.compare(toy, gated, escalating, data=unseen).table["agreement"].min() > 90
 
 
-def test_a_text_encoder_learns_gates(brief):
+def test_a_text_encoder_learns_gates(brief, monkeypatch):
+    # A model of random weights has no classes worth keeping.
+    monkeypatch.setattr(Goal, "lost_classes", lambda *_: [])
     model, tokenizer = toys.upstream("bert"), toys.tokenizer()
     result = lissom.slim(model, toys.sentences(300), tokenizer=tokenizer, compute=0.6, **QUIET)
     assert result.summary["adaptation"]["compute"] == pytest.approx(0.6, abs=0.03)

@@ -6,6 +6,7 @@ import pytest
 import toys
 
 from lissom.slimming import escalation, search
+from lissom.slimming.goal import Goal
 
 ROOT = Path(__file__).parents[1]
 
@@ -22,6 +23,7 @@ def test_the_python_examples_run(page, toy, photos, unseen, slimmed, tmp_path, m
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(search, "_STINTS", ())
     monkeypatch.setattr(escalation, "train_scout", lambda *_: None)
+    monkeypatch.setattr(Goal, "speed_objection", lambda *_: None)
     Path("photos").symlink_to(photos)
     Path("test-photos").symlink_to(unseen)
     shutil.copytree(slimmed, "slimmed")

@@ -23,7 +23,7 @@ from lissom.slimming import precision, width
 from lissom.slimming.resolution import coarser_grids, lower_resolution
 from lissom.slimming.tokens import Schedule, methods, reduce_tokens, skip_unused
 
-FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def random_model(family, seed, int8):
@@ -162,11 +162,12 @@ def test_a_damaged_folder_is_refused_with_the_cause(damage, message, spare):
         lissom.load(spare)
 
 
-@pytest.mark.parametrize("kind", ["photos", "text"])
-def test_format_1_still_gives_the_same_answers(kind):
+@pytest.mark.parametrize(("number", "kind"), [(1, "photos"), (1, "text"), (2, "photos"), (3, "photos")])
+def test_each_format_still_gives_the_same_answers(number, kind):
+    stored = FIXTURES / f"format-{number}"
     photos = [toys.stripes(name, np.random.default_rng(0)) for name in toys.CLASSES]
-    model = lissom.load(FORMAT_1 / kind, runtime="onnxruntime", device="cpu")
-    expected = json.loads((FORMAT_1 / "answers.json").read_text())[kind]
+    model = lissom.load(stored / kind, runtime="onnxruntime", device="cpu")
+    expected = json.loads((stored / "answers.json").read_text())[kind]
     np.testing.assert_allclose(
         model.predict(photos if kind == "photos" else toys.sentences(5)), expected, atol=0.05
     )

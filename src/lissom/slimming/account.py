@@ -118,9 +118,10 @@ def changes(job: Job, verdict: Verdict) -> dict[int, Change]:
     }
 
 
-def adaptation(job: Job, goal: Goal, verdict: Verdict) -> Adaptation:
+def adaptation(job: Job, goal: Goal, verdict: Verdict) -> Adaptation | None:
     model, pool, size = verdict.model, job.check.pool, job.workload.batch_size
-    compute = float(torch.cat([model.decide(batch).compute for batch in pool.batches(size)]).mean())
+    if (compute := verdict.compute) is None:
+        return None
     if not isinstance(runner := model.runner, Escalating):
         return Adaptation(compute, None, [])
     first, last = (run_all(stage, pool.batches(size)) for stage in runner.runners)

@@ -80,12 +80,12 @@ def shortlist(candidates: list[Candidate], goal: Goal, levers: Levers) -> list[C
     def pressure(candidate: Candidate) -> float:
         return float(goal.pressure(candidate.speedup, candidate.size, candidate.strain))
 
+    if goal.compute:
+        return [candidate for candidate in candidates if candidate.plan.compute]
     sound = [candidate for candidate in candidates if candidate.keeps_classes and candidate.speedup >= 1]
     ranked = sorted(sound, key=lambda candidate: float(goal.cost(candidate.speedup, candidate.divergence)))
     if levers.named:
         ranked.sort(key=lambda candidate: -len(candidate.adaptive_levers))
-    if goal.compute:
-        return [candidate for candidate in ranked if candidate.plan.compute]
     fitting = [candidate for candidate in ranked if pressure(candidate) <= 1]
     if not fitting:
         # It lacks the margin, but the final check has the last word.

@@ -25,6 +25,8 @@ _CAUTION = 0.5
 _SLIP_WEIGHT = 2
 # Timings drift, so the search aims this far past a speed-up.
 _SPEED_MARGIN = 1.06
+# Gates are set on some inputs and checked on others.
+_COMPUTE_SLACK = 0.03
 
 
 @dataclass(frozen=True)
@@ -173,6 +175,14 @@ class Goal:
         if classes := self.lost_classes(result):
             return f"lost too much of {some(classes)}"
         return None
+
+    def compute_objection(self, compute: float | None) -> str | None:
+        taken = 1 if compute is None else compute
+        return (
+            f"took {taken:.0%} of the multiply-adds"
+            if self.compute and taken > self.compute + _COMPUTE_SLACK
+            else None
+        )
 
     def speed_objection(self, speedup: float, size: float) -> str | None:
         if speedup < (self.speedup or 1):

@@ -143,7 +143,7 @@ def slim(
         gains=gains,
         attempts=account.attempts(job, goal, candidates, verdict),
         changes=list(account.changes(job, verdict).values()),
-        adaptation=account.adaptation(job, goal, verdict) if verdict.model.is_adaptive else None,
+        adaptation=account.adaptation(job, goal, verdict),
         options=options,
         seconds=clock.elapsed,
     )

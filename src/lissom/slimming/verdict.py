@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lissom.errors import BudgetError, ModelError
@@ -40,6 +41,7 @@ class Verdict:
     outputs: Tensor  # for the inputs of the final check
     quality: Quality
     speed: Speed
+    compute: float | None  # if inputs decide it, their mean share of the original's multiply-adds
     failures: list[tuple[Entry, str]]
 
 
@@ -79,11 +81,21 @@ def judge(
                 speed.over_pytorch, parameters(entry.model, entry.scout) / job.encoder.parameter_count
             )
         if not objection:
-            return Verdict(entry, model, outputs, quality, speed, failures)
+            compute = _compute(job, model)
+            objection = goal.compute_objection(compute)
+        if not objection:
+            return Verdict(entry, model, outputs, quality, speed, compute, failures)
         failures.append((entry, objection))
     way_out = "ask for less" if goal.allowed is None else "loosen the budget"
     reason = f"the best one {failures[0][1]}" if failures else "none came close, or kept every class"
     raise BudgetError(f"no model was found with {goal}: {reason}; {way_out}, or give more data or --minutes")
+
+
+def _compute(job: Job, model: Model) -> float | None:
+    if not model.is_adaptive:
+        return None
+    batches = job.check.pool.batches(job.workload.batch_size)
+    return float(torch.cat([model.decide(batch).compute for batch in batches]).mean())
 
 
 def _speed(job: Job, model: Model, clock: Clock) -> Speed:
