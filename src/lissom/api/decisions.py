@@ -90,7 +90,9 @@ class Decisions:
         return (
             f"{len(compute):,} input(s) took {compute.mean():.0%} of the original's multiply-adds "
             f"(from {compute.min():.0%} to {compute.max():.0%}){rest}."
-        ) + f" Left out {len(self.unreadable)} that could not be read: {some(self.unreadable, 3)}." * bool(self.unreadable)
+        ) + f" Left out {len(self.unreadable)} that could not be read: {some(self.unreadable, 3)}." * bool(
+            self.unreadable
+        )
 
     @property
     def html(self) -> str:
