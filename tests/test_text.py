@@ -178,7 +178,6 @@ def read(path, **columns):
                 table.rename(columns=str.title).reindex([0, 9, 1, 2, 3]).to_csv(path, index=False)
             ),
         ),
-        ("a.csv", lambda table, path: table.to_csv(path, sep=";", encoding="cp1252", lineterminator="\r\n")),
         ("a.csv", lambda table, path: table.to_csv(path, sep="\t", encoding="utf-16", index=False)),
         ("a.csv", lambda table, path: path.write_text("Reviews, May\n\n" + table.to_csv(sep=";"), "utf-8")),
         ("a.csv", lambda table, path: path.write_text("Reviews,\n,\n" + table.to_csv(index=False), "utf-8")),
@@ -191,6 +190,11 @@ def test_every_kind_of_table_gives_the_same_rows(name, write, tmp_path):
     table = pd.DataFrame(ROWS, columns=["text", "label"])
     write(table, tmp_path / name)
     assert read(tmp_path / name) == read(table) == read((table["text"], table["label"])) == ROWS
+
+
+def test_utf_8_is_never_taken_for_another_encoding(tmp_path):
+    (tmp_path / "a.txt").write_text(text := "An odd film \x96 but a good one\x85 Really", "utf-8")
+    assert read(tmp_path) == [(text, None)]
 
 
 def test_lines_and_folders_of_text(tmp_path):
@@ -208,7 +212,7 @@ def test_lines_and_folders_of_text(tmp_path):
         (b'text,label\n"hi,a\nho,b\n', "cannot read"),
         (b"sentence,kind\nhi,text\nho,b\n", "no column 'text'"),
         ("text\nЭто совсем другой текст на русском языке\n".encode("cp1251"), "UTF-8"),  # noqa: RUF001
-        ("text\nhi\n".encode("utf-16-le"), "UTF-8"),
+        ("text\ncafé\n".encode("cp1252"), "Windows-1252"),
     ],
 )
 def test_a_table_that_could_be_misread_is_refused(content, message, tmp_path):

@@ -9,14 +9,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
-
 from lissom.errors import DataError, UnreadableError, first_line, some
 
 TEXT_SUFFIXES = frozenset({".txt", ".text", ".md", ".rst"})
 TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".jsonl", ".ndjson", ".parquet"})
 MAX_FILE_BYTES = 1_000_000_000
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _MOST_ROWS_ABOVE = 20
 
 
@@ -55,12 +52,14 @@ def decoded(path: Path) -> str:
         raise ValueError(
             f"it has {size:,} bytes, and the limit is {MAX_FILE_BYTES:,}; split it, or use Parquet"
         )
-    found = charset_normalizer.from_bytes(
-        path.read_bytes(), cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    ).best()
-    if found is None or "\0" in (text := str(found)):
-        raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
-    return io.StringIO(text, newline=None).read()
+    content = path.read_bytes()
+    with suppress(UnicodeError):
+        # A guess among code pages would be a silent misreading, so only Unicode is taken.
+        if "\0" not in (text := content.decode(json.detect_encoding(content))):
+            return io.StringIO(text, newline=None).read()
+    raise ValueError(
+        "it is not UTF-8 or UTF-16 text, but perhaps Windows-1252; save it as UTF-8 (Excel's CSV UTF-8)"
+    )
 
 
 def read_text(path: Path) -> str | UnreadableError:
