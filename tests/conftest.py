@@ -7,8 +7,17 @@ from toys import draw_photos, trained_toy
 
 import lissom
 from lissom import cli
+from lissom.slimming.causal import pipeline
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def untimed_language_models():
+    """A toy's time is all overhead and noise, so it decides nothing."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pipeline, "_DRIFT", 0)
+        yield
 
 
 @pytest.fixture(scope="session")

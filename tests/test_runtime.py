@@ -120,10 +120,13 @@ def test_the_tuned_runtime_is_trusted_only_on_its_own_machine(spare, monkeypatch
     started, start = [], backends.Program.start
     monkeypatch.setattr(backends.Program, "start", lambda *args: started.append(args[1]) or start(*args))
     folder.write_tuning(spare, tuning)
-    assert lissom.load(spare).runtime == "PyTorch fp32" and len(started) == 1
+    stages = len(folder.read_model(spare).stages)
+    assert lissom.load(spare).runtime == "PyTorch fp32" and len(started) == stages
+    started.clear()
     folder.write_tuning(spare, replace(tuning, machine={"cpu": "another"}))
     lissom.load(spare, device="cpu")
-    assert started[1:] == backends.available(Workload.of(device="cpu"))
+    runtimes = backends.available(Workload.of(device="cpu"))
+    assert started[: len(runtimes)] == runtimes
 
 
 def edit(path, change):
