@@ -43,15 +43,12 @@ class Probe:
             placed = {name: x.to(encoder.device) for name, x in inputs.items()}
             outputs = encoder(**placed).cpu()
             # Two correct int8 runs differ about as much as either does from float.
-            rounding = (
-                relative_error(encoder.dequantised()(**placed).cpu(), outputs) if encoder.spec.int8 else 0
-            )
+            floating = encoder.dequantised()
+            rounding = relative_error(floating(**placed).cpu(), outputs) if encoder.spec.int8 else 0
             if encoder.spec.gates or any(layer.tokens for layer in encoder.spec.layers):
                 # Half precision tips the choice among tokens, in any runtime.
                 with torch.autocast(encoder.device.type, torch.bfloat16):
-                    rounding = max(
-                        rounding, relative_error(encoder.dequantised()(**placed).float().cpu(), outputs)
-                    )
+                    rounding = max(rounding, relative_error(floating(**placed).float().cpu(), outputs))
         return cls(inputs, outputs, EXACT_TOLERANCE if exact else max(HALF_TOLERANCE, 2.5 * rounding))
 
     def batches(self, size: int) -> list[Batch]:

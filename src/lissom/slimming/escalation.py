@@ -8,7 +8,6 @@ import torch
 from scipy import optimize, special
 from torch import Tensor
 
-from lissom.runtime.backends import Runner
 from lissom.runtime.escalation import Escalating, Scout, later_workload, lead
 from lissom.slimming.bench import Bench, Stint
 from lissom.slimming.candidate import Candidate, evaluate
@@ -47,7 +46,6 @@ class _Pairing:
 
     strong: Candidate
     threshold: float
-    slips: float  # the scout's answers that stand and are not the original's, in points
     strain: float
     ms: float
 
@@ -76,7 +74,7 @@ def _pairing(bench: Bench, outputs: Tensor, ms: float, strong: Candidate, limit:
             / len(leads)
         )
         if (strain := _strain(bench, unsure, strong.outputs, slips)) <= limit:
-            return _Pairing(strong, threshold, slips, strain, ms + share * _SMALL_BATCH_COST * strong.ms)
+            return _Pairing(strong, threshold, strain, ms + share * _SMALL_BATCH_COST * strong.ms)
     return None
 
 
@@ -115,9 +113,11 @@ def train_scout(bench: Bench, options: Callable[[float], list[Option]], insist: 
 
 def pair_up(bench: Bench, insist: bool) -> None:
     """Adds the best two candidates in a row, if they may pay; and a more cautious pair, to fall back on."""
-    alone, to_beat = list(bench.candidates), _to_beat(bench)
+    to_beat = _to_beat(bench)
     pairs = [
-        (pairing, cheap) for cheap in alone if (pairing := _best_pairing(bench, cheap.outputs, cheap.ms))
+        (pairing, cheap)
+        for cheap in bench.candidates
+        if (pairing := _best_pairing(bench, cheap.outputs, cheap.ms))
     ]
     if not pairs:
         return
@@ -129,7 +129,7 @@ def pair_up(bench: Bench, insist: bool) -> None:
     first, fewer = bench.start(cheap.model), later_workload(bench.job.workload)
     for own in filter(None, (pairing, safer)):
         strong = own.strong
-        later: Runner = bench.workshop.program(strong.model).start(bench.runtime, fewer)
+        later = bench.workshop.program(strong.model).start(bench.runtime, fewer)
         runner = Escalating(cheap.model.spec.head.task, [first, later], [own.threshold])
         plan = replace(strong.plan, earlier=Earlier(cheap.plan, own.threshold))
         scout = Scout(cheap.model, own.threshold)

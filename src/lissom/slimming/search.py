@@ -136,9 +136,6 @@ class Search:
             option, _ = self._chooser.choose(menu, Calibration(option, option.ms, strain), 1)
         return option
 
-    def _recover(self, parent: Draft, option: Option, steps: int) -> Draft:
-        return self.bench.recover(parent, option.shape, option.ms, steps)
-
     def _try_mixes(self, first: Option) -> Foothold:
         """Recovery changes which levers are best, so a few mixes are each given a little of it."""
         original = self.workshop.original
@@ -153,7 +150,7 @@ class Search:
         for mix, option in trials.items():
             if best and self.bench.left < 4 * self.bench.candidate_seconds:
                 break
-            draft = self._recover(original, option, steps)
+            draft = self.bench.recover(original, option.shape, option.ms, steps)
             divergence = self.workshop.divergence(draft.model)
             lasting[mix] = divergence / (float(Mix().divergence(option.harms)) + 1e-12) + 1e-12
             score = divergence * option.ms ** (0 if self.goal.allowed is None else _ELASTICITY)
@@ -188,9 +185,8 @@ class Search:
         seconds = spare * stint.epochs / (sum(later.epochs for later in remaining) or 1)
         if not foothold.learning and stint.epochs:
             stint = replace(stint, epochs=_TRIAL.epochs)
-        advanced = self._finish(
-            self._recover(parent, option, self.bench.steps(stint, option.ms, seconds)), option
-        )
+        steps = self.bench.steps(stint, option.ms, seconds)
+        advanced = self._finish(self.bench.recover(parent, option.shape, option.ms, steps), option)
         if stint.fallback or self._backs_off(known, advanced.known):
             return foothold
         now, before = self._mix.divergence(np.stack([option.harms, known.option.harms]))
