@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from lissom.nn import packing, tokens, windows
 from lissom.nn.activations import ACTIVATIONS
+from lissom.nn.attending import attend
 from lissom.nn.patch_merging import PatchMerging
 from lissom.nn.spec import EncoderSpec, WordSpec
 
@@ -92,7 +92,7 @@ class Attention(Residual):
     @staticmethod
     def mix(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
         """(B, heads, N, d) each -> (B, N, heads * d)."""
-        return functional.scaled_dot_product_attention(query, key, value, bias).transpose(1, 2).flatten(2)
+        return attend(query, key, value, bias).transpose(1, 2).flatten(2)
 
 
 class Selector(nn.Module):
@@ -171,9 +171,7 @@ class WindowAttention(Attention):
             self.by_head(part.reshape(-1, self.area, self.inner)).reshape(-1, groups, self.area, width)
             for part in self.up(self.entering(x.index_select(1, self.order))).split(self.inner, -1)
         )
-        mixed = functional.scaled_dot_product_attention(query, key, value, bias).reshape(
-            -1, heads, self.area, width
-        )
+        mixed = attend(query, key, value, bias).reshape(-1, heads, self.area, width)
         change = self.down(mixed.transpose(1, 2).reshape(-1, self.windows * self.area, self.inner))
         return self.leaving(x, change.index_select(1, self.back)), layout
 

@@ -20,16 +20,24 @@ class PatchStem(nn.Module):
         self.prefix = nn.Parameter(torch.empty(stem.prefix, width)) if stem.prefix else None
         self.norm = nn.LayerNorm(width, spec.eps) if stem.norm else nn.Identity()
 
+    def _patches(self, pixels: Tensor) -> Tensor:
+        """(B, C, height, width) -> (B, patches, C * high * wide)."""
+        spec, (rows, columns), (high, wide) = self.spec, self.spec.grid, self.spec.patch
+        (top, left), (height, width) = spec.margin or (0, 0), spec.image if spec.margin else spec.covered
+        if spec.margin is None:
+            pixels = nn.functional.interpolate(pixels, spec.covered, mode="bilinear")
+        # Runtimes gather a patch's rows of pixels several times as fast as they permute six axes.
+        strips = pixels.reshape(-1, spec.channels * height, width)[:, :, left : left + columns * wide]
+        places = torch.arange(spec.channels * height * columns, device=pixels.device)
+        inside = places.view(spec.channels, height, columns)[:, top : top + rows * high]
+        order = inside.reshape(spec.channels, rows, high, columns).permute(1, 3, 0, 2).flatten()
+        ordered = strips.reshape(-1, spec.channels * height * columns, wide).index_select(1, order)
+        return ordered.reshape(-1, spec.patches, spec.patch_values)
+
     def forward(self, pixel_values: Tensor) -> tuple[Tensor, Layout]:
         """(B, C, height, width) -> (B, prefix + patches, D)."""
-        spec, (rows, columns), (high, wide) = self.spec, self.spec.grid, self.spec.patch
-        if spec.margin is None:
-            covered = nn.functional.interpolate(pixel_values, spec.covered, mode="bilinear")
-        else:
-            top, left = spec.margin
-            covered = pixel_values[:, :, top : top + rows * high, left : left + columns * wide]
-        patches = covered.reshape(-1, spec.channels, rows, high, columns, wide).permute(0, 2, 4, 1, 3, 5)
-        x = self.projection(patches.reshape(-1, spec.patches, spec.patch_values))
+        spec = self.spec
+        x = self.projection(self._patches(pixel_values))
         if self.positions is not None:
             x = x + self.positions
         if self.prefix is not None:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from lissom.nn.attending import logits
+
 
 class Selection(NamedTuple):
     """Which tokens go on, and where the others end up."""
@@ -30,10 +32,7 @@ def contribution(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None)
 
     `query` (B, H, 1, d), `key` and `value` (B, H, N, d), `bias` (B, 1, 1, N) -> (B, N).
     """
-    logits = query @ key.transpose(2, 3) * query.shape[-1] ** -0.5
-    if bias is not None:
-        logits = logits + bias
-    return (logits.softmax(-1)[:, :, 0] * value.norm(dim=-1)).sum(1)
+    return (logits(query, key, bias).softmax(-1)[:, :, 0] * value.norm(dim=-1)).sum(1)
 
 
 def select(x: Tensor, scores: Tensor, prefix: int, count: int, merging: bool) -> Selection:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lissom.data.batch import Batch
-from lissom.nn import Encoder
+from lissom.nn.encoder import Encoder, Headless
 from lissom.runtime import cuda, openvino, pieces
 from lissom.runtime.export import to_onnx
 from lissom.runtime.workload import Workload, has_fast_bf16, torch_threads
@@ -98,8 +98,12 @@ class Program:
     def start(self, runtime: Runtime, workload: Workload) -> Runner:
         if runtime.backend == "openvino":
             streams = workload.streams if runtime.split else 1
+            # Another's graph may have no positions to spare for padding.
+            step = 8 if isinstance(self.module, Encoder | Headless) else 1
             sessions = [
-                openvino.Session(graph, runtime.precision, workload.batch_size, workload.threads, streams)
+                openvino.Session(
+                    graph, runtime.precision, workload.batch_size, workload.threads, streams, step
+                )
                 for graph in (self._pieces if pieces.suits(self.module) else [self.onnx])
             ]
             return lambda batch: torch.from_numpy(pieces.run(sessions, _arrays(batch)))

@@ -22,7 +22,10 @@ class Session:
     A slim model's operations are too small to share well among threads, and streams need not wait.
     """
 
-    def __init__(self, graph: bytes, precision: str, batch_size: int, threads: int, streams: int) -> None:
+    def __init__(
+        self, graph: bytes, precision: str, batch_size: int, threads: int, streams: int, length_step: int = 1
+    ) -> None:
+        self._length_step = length_step
         self._graph, self._batch_size, self._streams = graph, batch_size, streams
         hint = precision.replace("fp", "f")
         self._settings = {"INFERENCE_PRECISION_HINT": hint, "INFERENCE_NUM_THREADS": threads}
@@ -54,7 +57,7 @@ class Session:
         """Each stream gets texts of like length, and about as many tokens as the others."""
         mask = arrays["attention_mask"] > 0
         if self._streams == 1 or len(mask) < self._streams:
-            return self._run([arrays], fixed=False)
+            return self._run([self._padded(arrays)], fixed=False)
         lengths = mask.sum(1)
         order = lengths.argsort()
         middles = lengths[order].cumsum() - lengths[order] / 2
@@ -62,14 +65,19 @@ class Session:
             order, np.searchsorted(middles, lengths.sum() * np.arange(1, self._streams) / self._streams)
         )
         shares = [
-            {
-                name: np.ascontiguousarray(x[rows, : np.flatnonzero(mask[rows].any(0))[-1] + 1])
-                for name, x in arrays.items()
-            }
+            self._padded(
+                {name: x[rows, : np.flatnonzero(mask[rows].any(0))[-1] + 1] for name, x in arrays.items()}
+            )
             for rows in groups
             if len(rows)
         ]
         return [output[order.argsort()] for output in self._run(shares, fixed=False)]
+
+    def _padded(self, texts: Arrays) -> Arrays:
+        """OpenVINO builds kernels for each length that it meets, which costs more than a little padding."""
+        count, length = texts["attention_mask"].shape
+        spare = np.zeros((count, -length % self._length_step), np.int64)
+        return {name: np.concatenate([x, spare], 1) for name, x in texts.items()}
 
     def _run(self, shares: list[Arrays], fixed: bool) -> list[np.ndarray]:
         streams = self._streams if len(shares) > 1 else 1

@@ -1,0 +1,21 @@
+"""The arithmetic of attention. H is the heads, d their width, Q the queries and N the keys."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def logits(query: Tensor, key: Tensor, bias: Tensor | None) -> Tensor:
+    """`query` (B, H, Q, d) and `key` (B, H, N, d) -> (B, H, Q, N)."""
+    if torch.jit.is_tracing():
+        # A reshape keeps OpenVINO from joining two transposes into one that it runs ten times as slowly.
+        key = key.flatten(0, 1).reshape(key.shape)
+    scores = query @ key.transpose(2, 3) * int(query.shape[3]) ** -0.5
+    return scores if bias is None else scores + bias
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+    """(B, H, Q, d). PyTorch has a fused kernel for it, and the other runtimes fuse it themselves."""
+    if torch.jit.is_tracing():
+        return logits(query, key, bias).softmax(-1) @ value
+    return functional.scaled_dot_product_attention(query, key, value, bias)
