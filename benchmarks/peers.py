@@ -47,7 +47,7 @@ def _onnx_runtime_int8(model: torch.nn.Module, example: Arrays, cache: Path, thr
 
 
 def _openvino(
-    model: torch.nn.Module, calibration: list[Arrays], cache: Path, threads: int
+    model: torch.nn.Module, calibration: list[Arrays], size: int, cache: Path, threads: int
 ) -> dict[str, Contender]:
     files = {"OpenVINO": cache / "float.xml", "OpenVINO, NNCF int8": cache / "nncf.xml"}
     if not all(file.exists() for file in files.values()):
@@ -62,14 +62,22 @@ def _openvino(
         )
         openvino.save_model(quantised, files["OpenVINO, NNCF int8"], compress_to_fp16=False)
 
-    size = len(next(iter(calibration[0].values())))
     started = {name: _start(file, size, threads, streams=1) for name, file in files.items()}
     if size % threads == 0 and threads > 1:
         # Each core takes its own share of the batch: not OpenVINO's default, but lissom may choose it.
         started["OpenVINO, NNCF int8, batch split"] = _start(
             files["OpenVINO, NNCF int8"], size, threads, threads
         )
+    if "input_ids" in calibration[0]:
+        started["OpenVINO, NNCF int8, padded"] = _padding(started["OpenVINO, NNCF int8"])
     return started
+
+
+def _padding(contender: Contender) -> Contender:
+    """To a multiple of 8 tokens, as lissom does, so that the runtime meets fewer lengths."""
+    return lambda batch: contender(
+        {name: np.pad(x, ((0, 0), (0, -x.shape[1] % 8))) for name, x in batch.items()}
+    )
 
 
 def _start(file: Path, size: int, threads: int, streams: int) -> Contender:
@@ -94,10 +102,15 @@ def _start(file: Path, size: int, threads: int, streams: int) -> Contender:
     return run
 
 
-def peers(
-    model: torch.nn.Module, calibration: list[Arrays], cache: Path, threads: int
-) -> dict[str, Contender]:
-    """Each peer of `model`. Those already in `cache` are not made again."""
+def in_full_precision(cache: Path) -> Contender:
+    """The original, once `peers` has converted it."""
+    compiled = openvino.Core().compile_model(cache / "float.xml", "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    return lambda batch: compiled(batch)[0]
+
+
+def peers(model: torch.nn.Module, calibration: list[Arrays], size: int, cache: Path) -> dict[str, Contender]:
+    """Each peer of `model`, for batches of this `size`. Those already in `cache` are not made again."""
+    threads = torch.get_num_threads()
     cache.mkdir(parents=True, exist_ok=True)
     nncf.set_log_level(logging.ERROR)
     nncf.disable_logging()
@@ -105,5 +118,5 @@ def peers(
         warnings.simplefilter("ignore")
         return {
             "ONNX Runtime int8": _onnx_runtime_int8(model, calibration[0], cache, threads),
-            **_openvino(model, calibration, cache, threads),
+            **_openvino(model, calibration, size, cache, threads),
         }

@@ -19,11 +19,14 @@ from cases import CASES, Arrays, Task
 
 import lissom
 
-BATCHES_A_TURN = 10
+INPUTS_A_TURN = 80
+BATCHES_A_TURN = 10  # on a GPU
 CALIBRATION_INPUTS = 304
 GPU_TURNS = 30
 # A peer that loses more than this many points is no peer.
 PEER_MAX_LOSS = 2
+# A peer reaches the final if its heat takes at most this many times the best time.
+FINALIST = 1.3
 ORIGINAL = "PyTorch fp32"
 
 
@@ -33,28 +36,57 @@ def batches(task: Task, inputs: list, size: int) -> list[Arrays]:
     return [task.encode(full[start : start + size]) for start in range(0, len(full), size)]
 
 
-def cpu_contest(task: Task, slimmed: Callable, size: int, cache: Path) -> tuple[dict, dict]:
-    """Every contender's outputs, and its milliseconds an input in each turn. No input is shown twice."""
-    from peers import on_tensors, peers
-
-    sample = np.random.default_rng(0).permutation(len(task.calibration))[:CALIBRATION_INPUTS]
-    calibration = batches(task, [task.calibration[row] for row in sample], size)
-    others = peers(task.model, calibration, cache, torch.get_num_threads())
-    contenders = {ORIGINAL: on_tensors(task.model), **others, "lissom": on_tensors(slimmed)}
+def in_turns(task: Task, contenders: dict[str, Callable], inputs: list, size: int) -> tuple[dict, dict]:
+    """Each contender's outputs, and its milliseconds an input in each turn. No input is shown twice."""
     outputs, times = ({name: [] for name in contenders} for _ in range(2))
-    for contender in contenders.values():
-        # A runtime prepares once for each length of text that it meets, which a server would not go on
-        # paying.
-        for batch in calibration[: None if "input_ids" in calibration[0] else 2]:
-            contender(batch)
-    for start in range(0, len(task.inputs), size * BATCHES_A_TURN):
-        turn = batches(task, task.inputs[start : start + size * BATCHES_A_TURN], size)
+    for start in range(0, len(inputs), INPUTS_A_TURN):
+        turn = batches(task, inputs[start : start + INPUTS_A_TURN], size)
         for name, contender in contenders.items():
             time.sleep(0.1)  # for the last contender's threads to stop spinning
             began = time.perf_counter()
             outputs[name] += [contender(batch) for batch in turn]
             times[name].append(1000 * (time.perf_counter() - began) / (len(turn) * size))
-    return {name: np.concatenate(parts)[: len(task.inputs)] for name, parts in outputs.items()}, times
+    return {name: np.concatenate(parts)[: len(inputs)] for name, parts in outputs.items()}, times
+
+
+def reference(task: Task, cache: Path) -> np.ndarray:
+    """The original's outputs in fp32. OpenVINO gives them in half the time; PyTorch checks the first."""
+    from peers import in_full_precision, on_tensors
+
+    if not (file := cache / "reference.npy").exists():
+        original, inputs = in_full_precision(cache), batches(task, task.inputs, 8)
+        np.testing.assert_allclose(original(inputs[0]), on_tensors(task.model)(inputs[0]), atol=2e-3)
+        np.save(file, np.concatenate([*map(original, inputs)])[: len(task.inputs)])
+    return np.load(file)
+
+
+def cpu_contest(task: Task, slimmed: Callable, size: int, cache: Path) -> tuple[dict, dict]:
+    """Everyone runs a heat. Then lissom and the fastest peers run every test input."""
+    from peers import on_tensors, peers
+
+    sample = [task.calibration[row] for row in np.random.default_rng(0).permutation(len(task.calibration))]
+    others = peers(task.model, batches(task, sample[:CALIBRATION_INPUTS], 8), size, cache)
+    original, ours = reference(task, cache), {"lissom": on_tensors(slimmed)}
+    everyone, warming = (
+        {ORIGINAL: on_tensors(task.model), **others, **ours},
+        batches(task, sample[:CALIBRATION_INPUTS], size),
+    )
+    is_text = "input_ids" in warming[0]
+    for contender in everyone.values():
+        # A runtime prepares once for each length of text that it meets, which a server would not go on
+        # paying.
+        for batch in warming[: None if is_text else 2]:
+            contender(batch)
+    _, heat = in_turns(task, everyone, sample[-(400 if is_text else 32) :], size)
+    heat = {name: float(np.median(ms)) for name, ms in heat.items()}
+    print("heat, ms an input:", ", ".join(f"{name} {ms:.3g}" for name, ms in heat.items()))
+    while True:
+        fastest = min(heat[name] for name in others)
+        finalists = {name: others.pop(name) for name in list(others) if heat[name] < FINALIST * fastest}
+        outputs, times = in_turns(task, finalists | ours, task.inputs, size)
+        if any(lost(task, outputs[name], original)[1] <= PEER_MAX_LOSS for name in finalists):
+            return {ORIGINAL: original, **outputs}, {ORIGINAL: [heat[ORIGINAL]], **times}
+        print("lost too much:", ", ".join(finalists))
 
 
 @torch.no_grad()
