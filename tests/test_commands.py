@@ -1,11 +1,13 @@
 import csv
 import io
 import json
+import os
 import re
 import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import toys
 
@@ -127,3 +129,27 @@ def test_help_does_not_import_pytorch():
             [sys.executable, "-c", code, "--help"], capture_output=True, text=True, check=True
         ).stdout
     )
+
+
+def test_run_writes_the_same_files_however_its_rows_are_parted(command, slimmed, unseen, tmp_path, monkeypatch):
+    (tmp_path / "broken.jpg").write_text("not a photo")
+    inputs = [*[tmp_path / "broken.jpg"] * 3, unseen / "level"]
+    written = []
+    for rows in (4096, 3):
+        monkeypatch.setattr("lissom.api.run._ROWS_A_PART", rows)
+        files = [tmp_path / f"{rows}.{suffix}" for suffix in ("csv", "jsonl", "npy")]
+        shown = [command("run", slimmed, *inputs, *out)[1] for out in ([], *(["-o", file] for file in files))]
+        written.append([shown, *(file.read_bytes() for file in files)])
+    assert written[0] == written[1]
+    assert len(np.load(files[2])) == len(pd.read_csv(files[0])) == 3 + len([*(unseen / "level").iterdir()])
+
+
+def test_a_name_that_is_not_utf8_is_spelt_out(command, toy, unseen, tmp_path):
+    photos = tmp_path / "photos"
+    photos.mkdir()
+    (photos / os.fsdecode(b"caf\xe9.png")).write_bytes((unseen / "level" / "000.png").read_bytes())
+    (photos / os.fsdecode(b"cass\xe9.png")).write_text("not a photo")
+    assert command("run", toy, photos, "-o", tmp_path / "out.csv")[0] == 1
+    table = pd.read_csv(tmp_path / "out.csv")
+    assert table["input"][0].endswith(r"caf\udce9.png") and table["error"].notna().tolist() == [False, True]
+    assert command("inspect", toy, photos, "-o", tmp_path / "seen", "--quiet")[0] == 0

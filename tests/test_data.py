@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from PIL import Image
+from PIL import Image, ImageOps
 from torch.utils.data import DataLoader, TensorDataset
 
 import lissom
@@ -23,6 +23,21 @@ def put(folder, *names):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         PICTURE.rotate(7 * index).save(folder / name, "PNG")
     return folder
+
+
+@pytest.mark.parametrize(("size", "turn"), [((2000, 1504), 1), ((2000, 1504), 6), ((2001, 1504), 1)])
+def test_a_large_jpeg_is_prepared_as_if_it_had_been_decoded_whole(tmp_path, size, turn):
+    noise = np.random.default_rng(0).integers(256, size=(*size[::-1], 3), dtype=np.uint8)
+    photo, exif = Image.blend(PICTURE.resize(size, Image.NEAREST), Image.fromarray(noise), 0.2), Image.Exif()
+    exif[0x0112] = turn
+    photo.save(tmp_path / "large.jpg", exif=exif, quality=90)
+    own = ImagePreprocessing(3, (112, 112), (128, 128), "crop", "bicubic", (0.5,) * 3, (0.5,) * 3)
+    whole = ImageOps.exif_transpose(Image.open(tmp_path / "large.jpg"))
+    transforms = torchvision.transforms
+    wanted = transforms.CenterCrop(112)(transforms.Resize(128, Image.BICUBIC)(whole))
+    errors = np.abs(own.prepare(tmp_path / "large.jpg").transpose(1, 2, 0) - np.asarray(wanted, float))
+    assert errors.mean() < (0.5 if size[0] % 2 == 0 else 1e-9)
+    assert max(open_image(tmp_path / "large.jpg", 128).size) == (500 if size[0] % 2 == 0 else 2001)
 
 
 def test_exif_rotation_is_applied_to_files_and_open_images(tmp_path):

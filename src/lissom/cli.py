@@ -344,19 +344,19 @@ def run(
 ) -> None:
     """Predict, as CSV on standard output or into a file. The status is 1 if any input was unreadable."""
     with _keywords(context) as keywords:
-        from lissom.report import text
+        from lissom.api.run import run_in_parts
 
-        table = lissom.run(keywords.pop("model"), *keywords.pop("inputs"), **keywords)
-        if out is None:
-            text.for_spreadsheet(text.for_terminal(table)).to_csv(
-                sys.stdout, index=False, lineterminator="\n"
-            )
-        if truncated := int(table["truncated"].eq(True).sum()) if "truncated" in table else 0:
-            print(f"lissom: {truncated} of {len(table)} inputs were truncated", file=sys.stderr)
-        if failed := int(table["error"].notna().sum()):
+        rows = truncated = failed = 0
+        for part in run_in_parts(
+            keywords.pop("model"), *keywords.pop("inputs"), terminal=sys.stdout.buffer, **keywords
+        ):
+            rows, failed = rows + len(part), failed + part["error"].count()
+            truncated += part["truncated"].eq(True).sum() if "truncated" in part else 0
+        if truncated:
+            print(f"lissom: {truncated} of {rows} inputs were truncated", file=sys.stderr)
+        if failed:
             print(
-                f"lissom: {failed} of {len(table)} inputs could not be read; their rows are marked",
-                file=sys.stderr,
+                f"lissom: {failed} of {rows} inputs could not be read; their rows are marked", file=sys.stderr
             )
             raise typer.Exit(1)
 

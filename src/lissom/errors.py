@@ -35,9 +35,14 @@ class OutputError(LissomError):
     """A result cannot be written where it was asked for."""
 
 
+def legible(text: object) -> str:
+    """With the bytes of a file's name that are not UTF-8 spelt out, since no table or page can hold them."""
+    return str(text).encode(errors="backslashreplace").decode()
+
+
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, for use inside one of ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:240]
+    return next(iter(legible(error).strip().splitlines()), type(error).__name__)[:240]
 
 
 def some(names: Iterable[object], most: int = 5) -> str:

@@ -1,20 +1,28 @@
 """`run`: a model's answers for some inputs."""
 
+import math
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import compress, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pandas as pd
-import torch
+from scipy import special
 
 from lissom.api.load import PathLike, load
-from lissom.api.tables import TABLE_SUFFIXES, checked_target, write_table
+from lissom.api.tables import TABLE_SUFFIXES, checked_target, write_csv, write_lines
 from lissom.data import hub, text_files
+from lissom.data.sources import Example
 from lissom.errors import OptionError
+from lissom.report.text import for_terminal
 from lissom.results import Task
 from lissom.runtime import atomic
-from lissom.runtime.model import Answer, source_for
+from lissom.runtime.model import Answer, Model, source_for
+
+_ROWS_A_PART, _VALUES_A_PART = 4096, 4_000_000
 
 
 def run(
@@ -31,12 +39,25 @@ def run(
     follow. `out` is a .csv or .jsonl file for the table, or a .npy file for the raw outputs (inputs, ...),
     NaN where an input failed. `options` are as for `load`.
     """
+    parts = run_in_parts(model, *inputs, out=out, top=top, text_column=text_column, **options)
+    return pd.concat(list(parts), ignore_index=True)
+
+
+def run_in_parts(
+    model: object,
+    *inputs: object,
+    out: PathLike | None = None,
+    top: int = 1,
+    text_column: str | None = None,
+    terminal: BinaryIO | None = None,
+    **options: Any,
+) -> Iterator[pd.DataFrame]:
+    """The table of `run`, some rows at a time. With no `out`, they are shown on any `terminal`, as CSV."""
     if not inputs or top < 1:
         raise OptionError("give at least one input, and a --top of at least 1")
     target = None if out is None else checked_target(out, (*TABLE_SUFFIXES, ".npy"))
-    loaded = load(model, **options)
-    names, raw = loaded.labels, target is not None and target.suffix.lower() == ".npy"
-    if loaded.task == "tokens" and not raw:
+    loaded, suffix = load(model, **options), target.suffix.lower() if target else ".csv"
+    if loaded.task == "tokens" and suffix != ".npy":
         raise OptionError("patch features do not fit in a table; write them with -o FILE.npy")
     source = source_for(loaded.preprocessing, text_column, None, whole=True)
     examples = [
@@ -44,29 +65,46 @@ def run(
         for data in inputs
         for example in source.read([data] if loaded.is_text and _is_text(data) else data)
     ]
-    outputs = np.full((len(examples) if raw else 0, *loaded.output_shape), np.nan, np.float32)
+    with ExitStack() as stack:
+        stream = terminal
+        if target:
+            stream = stack.enter_context(stack.enter_context(atomic.new_file(target)).open("wb"))
+        if stream and suffix == ".npy":
+            shape = (len(examples), *loaded.output_shape)
+            np.lib.format.write_array_header_1_0(
+                stream, {"descr": "<f4", "fortran_order": False, "shape": shape}
+            )
+        for number, (table, outputs) in enumerate(_answered(loaded, examples, top)):
+            if stream and suffix == ".npy":
+                stream.write(outputs.astype("<f4", copy=False).data)
+            elif stream and suffix == ".jsonl":
+                write_lines(table, stream)
+            elif stream:
+                vectors = outputs if loaded.task == "embedding" else None
+                write_csv(table if target else for_terminal(table), stream, not number, vectors)
+            yield table
 
-    rows = []
-    for index, (example, answer) in enumerate(zip(examples, loaded.answer(examples), strict=True)):
-        row: dict[str, object] = {"input": example.name}
-        if isinstance(answer, Answer):
-            row |= _cells(loaded.task, answer.output, names, top) | {"truncated": answer.truncated}
-            if raw:
-                outputs[index] = answer.output
-        else:
-            row["error"] = str(answer)
-        rows.append(row)
-    answers = _cells(loaded.task, np.zeros(loaded.output_shape, np.float32), names, top)
-    table = pd.DataFrame(rows, columns=["input", *answers, *["truncated"] * loaded.is_text, "error"])
 
-    if target:
-        with atomic.new_file(target) as file:
-            if raw:
-                with file.open("wb") as handle:
-                    np.save(handle, outputs)
+def _answered(model: Model, examples: list[Example], top: int) -> Iterator[tuple[pd.DataFrame, np.ndarray]]:
+    """Rows of the table, and their raw outputs (rows, ...), NaN where an input failed."""
+    size = int(np.clip(_VALUES_A_PART // math.prod(model.output_shape), 1, _ROWS_A_PART))
+    answers = model.answer(examples)
+    for start in range(0, len(examples), size):
+        names = [example.name for example in examples[start : start + size]]
+        outputs = np.full((len(names), *model.output_shape), np.nan, np.float32)
+        errors, truncated = dict[int, str](), np.zeros(len(names), bool)
+        for row, answer in enumerate(islice(answers, size)):
+            if isinstance(answer, Answer):
+                outputs[row], truncated[row] = answer
             else:
-                write_table(table, file)
-    return table
+                errors[row] = str(answer)
+        columns = _columns(model.task, outputs, model.labels, top)
+        table = pd.DataFrame(
+            columns | {"truncated": truncated} if model.is_text else columns, range(len(names))
+        )
+        table = table.drop(list(errors)).reindex(table.index)
+        table.insert(0, "input", names)
+        yield table.assign(error=pd.Series(errors, dtype="str")), outputs
 
 
 def _is_text(data: object) -> bool:
@@ -78,21 +116,19 @@ def _is_text(data: object) -> bool:
     )
 
 
-def _cells(task: Task, output: np.ndarray, names: list[str], top: int) -> dict[str, object]:
+def _columns(task: Task, outputs: np.ndarray, names: list[str], top: int) -> dict[str, Any]:
     if task == "classes":
-        shares, places = torch.from_numpy(output).softmax(0).topk(min(top, len(names)))
-        cells: dict[str, object] = {}
-        for rank, (share, place) in enumerate(zip(shares.tolist(), places.tolist(), strict=True), 1):
+        shares, columns = special.softmax(outputs.astype(float), 1).round(6), dict[str, Any]()
+        for rank, places in enumerate(np.argsort(-outputs, kind="stable")[:, :top].T, 1):
             suffix = f"_{rank}" if rank > 1 else ""
-            cells |= {f"label{suffix}": names[place], f"probability{suffix}": round(share, 6)}
-        return cells
+            columns[f"label{suffix}"] = [names[place] for place in places]
+            columns[f"probability{suffix}"] = shares[np.arange(len(shares)), places]
+        return columns
     if task == "multi-label":
-        given = "; ".join(name for name, logit in zip(names, output, strict=True) if logit > 0)
-        each = zip(names, torch.from_numpy(output).sigmoid().tolist(), strict=True)
-        return {"labels": given, **{f"probability_{name}": round(share, 6) for name, share in each}}
+        given = ["; ".join(compress(names, row > 0)) for row in outputs]
+        each = zip(names, special.expit(outputs.astype(float)).round(6).T, strict=True)
+        return {"labels": given, **{f"probability_{name}": shares for name, shares in each}}
     if task == "regression":
-        return {
-            f"value_{name}" if len(names) > 1 else "value": x
-            for name, x in zip(names, output.tolist(), strict=True)
-        }
-    return {"embedding": output} if task == "embedding" else {}
+        each = zip(names, outputs.astype(float).T, strict=True)
+        return {f"value_{name}" if len(names) > 1 else "value": values for name, values in each}
+    return {"embedding": list(outputs)} if task == "embedding" else {}

@@ -2,8 +2,12 @@
 
 from collections.abc import Collection
 from pathlib import Path
+from typing import BinaryIO
 
+import numpy as np
 import pandas as pd
+import pyarrow
+from pyarrow import csv
 
 from lissom.api.load import PathLike
 from lissom.errors import OptionError, OutputError
@@ -24,8 +28,26 @@ def checked_target(output: PathLike, suffixes: Collection[str]) -> Path:
     return target
 
 
+def write_csv(
+    table: pd.DataFrame, stream: BinaryIO, header: bool = True, vectors: np.ndarray | None = None
+) -> None:
+    """The `vectors` (rows, width) take the place of the table's embeddings, over many columns."""
+    if vectors is None:
+        for_spreadsheet(table).to_csv(stream, index=False, header=header, errors="replace")
+        return
+    # pandas would take longer to write a vector than a model takes to make it.
+    cells = for_spreadsheet(table.drop(columns="embedding")).astype("string")
+    columns = {name: pyarrow.array(own) for name, own in cells.items()}
+    columns |= {
+        f"embedding_{place}": pyarrow.array(own, from_pandas=True) for place, own in enumerate(vectors.T)
+    }
+    csv.write_csv(pyarrow.table(columns), stream, csv.WriteOptions(header, quoting_header="none"))
+
+
+def write_lines(table: pd.DataFrame, stream: BinaryIO) -> None:
+    stream.write(table.to_json(orient="records", lines=True).encode())
+
+
 def write_table(table: pd.DataFrame, file: Path) -> None:
-    if file.suffix.lower() == ".csv":
-        for_spreadsheet(table).to_csv(file, index=False, errors="replace")
-    else:
-        table.to_json(file, orient="records", lines=True)
+    with file.open("wb") as stream:
+        (write_csv if file.suffix.lower() == ".csv" else write_lines)(table, stream)

@@ -18,14 +18,24 @@ Fit = Literal["crop", "squash", "pad"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
 
 MAX_PIXELS = 170_000_000
+# Shrunk by this much more afterwards, a JPEG that was decoded small differs by a fraction of a grey level.
+_OVERSAMPLING = 2.5
 
 
-def open_image(source: str | Path | io.BytesIO | Image.Image) -> Image.Image:
-    """The picture as a viewer shows it: upright, 8-bit RGB, on white where it is transparent."""
+def open_image(source: str | Path | io.BytesIO | Image.Image, side: int | None = None) -> Image.Image:
+    """The picture as a viewer shows it: upright, 8-bit RGB, on white where it is transparent.
+
+    A JPEG file that is to be shrunk to `side` pixels may come at a half, a quarter or an eighth of its size.
+    """
     try:
         if isinstance(source, Image.Image):
             return _as_shown(source)
         with Image.open(source) as image:
+            # A scale that divides both sides moves no pixel.
+            for scale in (8, 4, 2) if side and image.width * image.height <= MAX_PIXELS else ():
+                if math.gcd(*image.size) % scale == 0 and min(image.size) >= scale * _OVERSAMPLING * side:
+                    image.draft(None, (image.width // scale, image.height // scale))
+                    break
             return _as_shown(image)
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise UnreadableError(first_line(error)) from error
@@ -126,7 +136,7 @@ class ImagePreprocessing:
         if self.channels not in (1, 3):
             raise DataError(f"the model takes {self.channels} channels, so give it tensors and not photos")
         mean, _ = self._statistics()
-        image = open_image(item)
+        image = open_image(item, None if self.interpolation == "nearest" else max(self.resize))
         return self._framed(image.convert("L") if self.channels == 1 else image, mean)
 
     def _checked(self, tensor: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from lissom.data import folders, hub, text_files
 from lissom.data.labels import NO_CLASS
 from lissom.data.text_files import Columns
-from lissom.errors import DataError, UnreadableError, some
+from lissom.errors import DataError, UnreadableError, legible, some
 
 Label = str | int | None
 
@@ -104,7 +104,9 @@ class Source:
                 f"no {kind} in {path}; give a folder of them, with a subfolder for each class or none"
             )
         fetch = text_files.read_text if self.columns else Path
-        return [Example(str(file), partial(fetch, file), label) for file, label in files]
+        return [
+            Example(legible(file), partial(fetch, file), label and legible(label)) for file, label in files
+        ]
 
     def _from_hub(self, data: hub.HubData) -> list[Example]:
         rows = data.load()
@@ -217,7 +219,7 @@ def _held(item: object, index: int, label: Label) -> Example:
 
 
 def _name(item: object, index: int) -> str:
-    return str(item) if isinstance(item, str | os.PathLike) else f"#{index}"
+    return legible(item) if isinstance(item, str | os.PathLike) else f"#{index}"
 
 
 def _text(cell: object) -> str | UnreadableError:

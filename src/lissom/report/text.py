@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from lissom.results import (
     Contender,
     DataUse,
@@ -42,13 +40,7 @@ def for_terminal(table: "pd.DataFrame") -> "pd.DataFrame":
 
 
 def for_spreadsheet(table: "pd.DataFrame") -> "pd.DataFrame":
-    """With an apostrophe before any text that would run as a formula, and an embedding over many columns."""
-    if "embedding" in table:
-        import pandas as pd  # slow to import, and progress lines do not need it
-
-        vectors = table["embedding"].dropna()
-        spread = pd.DataFrame(np.array([*vectors]), vectors.index).add_prefix("embedding_")
-        return for_spreadsheet(table.drop(columns="embedding")).join(spread)
+    """With an apostrophe before any text that would run as a formula."""
     return table.map(
         lambda cell: f"'{cell}" if isinstance(cell, str) and cell[:1] in tuple("=+-@\t\r") else cell
     )
