@@ -131,7 +131,9 @@ def test_help_does_not_import_pytorch():
     )
 
 
-def test_run_writes_the_same_files_however_its_rows_are_parted(command, slimmed, unseen, tmp_path, monkeypatch):
+def test_run_writes_the_same_files_however_its_rows_are_parted(
+    command, slimmed, unseen, tmp_path, monkeypatch
+):
     (tmp_path / "broken.jpg").write_text("not a photo")
     inputs = [*[tmp_path / "broken.jpg"] * 3, unseen / "level"]
     written = []

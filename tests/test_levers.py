@@ -261,3 +261,14 @@ def test_dropping_words_equals_masking_them_upstream():
         for layer in layers[2:]:
             x = layer(x)
         close(dropping(**inputs)[row], model.classifier(model.bert.pooler(x))[0])
+
+
+def test_the_harm_of_int8_equals_a_direct_computation():
+    torch.manual_seed(0)
+    layer, x, gradient = torch.nn.Linear(48, 32), torch.randn(3, 20, 48) + 1, torch.randn(3, 20, 32)
+    # A narrow range, so that some inputs are clipped too.
+    options = [precision.Range.of(x[:1]).quantise(layer, smoothing) for smoothing in (0, 0.5)]
+    with torch.no_grad():
+        for option, change in zip(options, precision._changes(layer, options, x, gradient), strict=True):
+            direct = ((option(x) - layer(x)) * gradient).sum(-1)
+            assert (change - direct).norm() < 0.02 * direct.norm()

@@ -49,6 +49,11 @@ def sensitivities(
         )
 
 
+def _gram(rows: Tensor) -> Tensor:
+    # NumPy sees that the product is symmetric, and does half of the work.
+    return torch.from_numpy(rows.numpy().T @ rows.numpy()) if rows.is_cpu else rows.T @ rows
+
+
 def measure_usage(
     sublayers: Mapping[str, Sublayer], probe: OutputProbe, batches: Iterable[Batch], gram: bool = True
 ) -> dict[str, Usage]:
@@ -65,7 +70,7 @@ def measure_usage(
             total["pull"] = total["pull"] + pull.square().sum((0, 1))
             if gram:
                 rows = nn.functional.pad(x.flatten(0, 1), (0, 1), value=1.0)
-                total["gram"] = total["gram"] + rows.T @ rows
+                total["gram"] = total["gram"] + _gram(rows)
     return {
         name: Usage(
             total["fisher"].cpu() / inputs,

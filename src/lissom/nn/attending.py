@@ -4,6 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+# On a CPU the fused kernel's gradient in bf16 is a quarter of a training step. Plain products are quicker,
+# but keep every weight in memory.
+_MOST_UNFUSED_KEYS = 320
+
 
 def logits(query: Tensor, key: Tensor, bias: Tensor | None) -> Tensor:
     """`query` (B, H, Q, d) and `key` (B, H, N, d) -> (B, H, Q, N)."""
@@ -18,4 +22,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Te
     """(B, H, Q, d). PyTorch has a fused kernel for it, and the other runtimes fuse it themselves."""
     if torch.jit.is_tracing():
         return logits(query, key, bias).softmax(-1) @ value
+    trains_on_cpu = query.requires_grad and query.is_cpu and query.dtype == torch.bfloat16
+    if trains_on_cpu and key.shape[2] <= _MOST_UNFUSED_KEYS:
+        return logits(query, key, None if bias is None else bias.bfloat16()).softmax(-1) @ value
     return functional.scaled_dot_product_attention(query, key, value, bias)

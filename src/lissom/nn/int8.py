@@ -80,7 +80,10 @@ class Int8Linear(nn.Module):
         """The (out, in) weight of the float layer that differs only by not rounding its input."""
         return (self.input_scale[:, None] * self.weight * self.weight_step).T.contiguous()
 
+    def rounded(self, x: Tensor) -> Tensor:
+        """The whole numbers (..., in) that stand for `x`."""
+        return _RoundInput.apply(x * self.input_scale, self.input_zero)
+
     def forward(self, x: Tensor) -> Tensor:
         """(..., in) -> (..., out)."""
-        rounded = _RoundInput.apply(x * self.input_scale, self.input_zero)
-        return rounded @ _ScaleWeight.apply(self.weight, self.weight_step) + self.bias
+        return self.rounded(x) @ _ScaleWeight.apply(self.weight, self.weight_step) + self.bias

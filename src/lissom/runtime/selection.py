@@ -11,7 +11,7 @@ from lissom.data.batch import Batch
 from lissom.errors import ModelError, first_line
 from lissom.nn import Encoder
 from lissom.runtime.backends import Program, Runner, Runtime, run_all
-from lissom.runtime.timing import on_device, time_in_turns
+from lissom.runtime.timing import first_impression, on_device, time_in_turns
 from lissom.runtime.workload import Workload, return_free_memory
 
 EXACT_TOLERANCE = 1e-3
@@ -87,7 +87,7 @@ def race(program: Program, runtimes: Sequence[Runtime], workload: Workload, prob
             if not (error := probe.error(result.runners[runtime], workload.batch_size)) <= probe.tolerance:
                 result.refused[runtime] = f"is off by {error:.1%}"
             elif len(runtimes) > 1:
-                result.ms |= _unhindered({runtime: result.runners[runtime]}, batches, turns=2)
+                result.ms[runtime] = first_impression(result.runners[runtime], batches[0])
         except Exception as failure:  # each back end has errors of its own, and another one may serve
             result.refused[runtime] = f"failed: {first_line(failure)}"
         # Each holds the weights once or twice, so those with no chance go at once.
@@ -95,13 +95,8 @@ def race(program: Program, runtimes: Sequence[Runtime], workload: Workload, prob
         for key in (hopeless | result.refused.keys()) & result.runners.keys():
             del result.runners[key]
     if len(result.runners) > 1:
-        result.ms |= _unhindered(result.runners, batches, turns=6)
+        # Other work on the machine only ever adds time, so each gets its lower quartile.
+        times = time_in_turns(result.runners, batches, turns=5)
+        result.ms |= {runtime: float(np.percentile(own, 25)) for runtime, own in times.items()}
         result.runners = dict(sorted(result.runners.items(), key=lambda item: result.ms[item[0]]))
     return result
-
-
-def _unhindered(runners: dict[Runtime, Runner], batches: Sequence[Batch], turns: int) -> dict[Runtime, float]:
-    """Each one's lower quartile: other work on the machine only ever adds time."""
-    return {
-        key: float(np.percentile(times, 25)) for key, times in time_in_turns(runners, batches, turns).items()
-    }

@@ -27,6 +27,14 @@ def _call(runner: Runner, batch: Batch) -> float:
     return time.perf_counter() - start
 
 
+def first_impression(runner: Runner, batch: Batch) -> float:
+    """Milliseconds an input, at the best of a few calls or of one long one, for a runner that is warm."""
+    seconds = [_call(runner, batch)]
+    while sum(seconds) < 3 * _TURN_SECONDS and len(seconds) < 2 * _MAX_CALLS_A_TURN:
+        seconds.append(_call(runner, batch))
+    return 1000 * min(seconds) / batch_size(batch)
+
+
 def time_in_turns(
     runners: Mapping[Key, Runner],
     batches: Mapping[Key, Sequence[Batch]] | Sequence[Batch],

@@ -38,6 +38,7 @@ class Baseline:
     teacher: Runner
     teacher_ms: float
     runtime: Runtime
+    exact: Runtime  # the fastest in fp32
     seconds: float  # to export the original and race the runtimes; later steps take time in proportion
     inputs: int  # how many the time and the memory allow
 
@@ -71,8 +72,21 @@ def measure_baseline(
     affordable = 1000 * _DATA_SHARE * clock.seconds / (reading_ms + upstream_ms / 4 + 2.5 * teacher_ms)
     fitting = MAX_BYTES_HELD // (first.inputs[0].nbytes + 3 * features[0].nbytes + 4 * encoder.spec.outputs)
     inputs = int(min(max(affordable, 2 * MIN_INPUTS), MAX_INPUTS_HELD, fitting))
+    exact = min(
+        (one for one in result.ms if one.precision == "fp32"),
+        key=result.ms.__getitem__,
+        default=backends.PYTORCH,
+    )
     return Baseline(
-        upstream, upstream_ms, program, teacher, teacher_ms, result.winner, clock.elapsed - started, inputs
+        upstream,
+        upstream_ms,
+        program,
+        teacher,
+        teacher_ms,
+        result.winner,
+        exact,
+        clock.elapsed - started,
+        inputs,
     )
 
 

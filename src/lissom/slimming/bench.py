@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from lissom.nn import Encoder
 from lissom.runtime.backends import Runner
 from lissom.slimming.candidate import Candidate, evaluate
@@ -53,21 +55,24 @@ class Bench:
             else f"Recovering: {describe(shape.applied_to(original), original)}"
         )
 
+        starts: list[float] = []
+
         def stop(step: int) -> bool:
+            starts.append(self.clock.elapsed)
             self.clock.announce(f"{activity} (step {step + 1} of {steps})")
             return self.left < self.candidate_seconds
 
-        started = self.clock.elapsed
         draft = self.workshop.advance(parent, shape, steps, stop, compute)
-        if taken := draft.rounds[-1].taken:
-            self._step_seconds_per_ms = (self.clock.elapsed - started) / taken / ms
+        if len(starts) > 2:
+            # The first step also prepares kernels.
+            self._step_seconds_per_ms = (starts[-1] - starts[1]) / (len(starts) - 2) / ms
         return draft
 
     def start(self, model: Encoder) -> Runner:
         return self.workshop.start(model, self.runtime)
 
-    def add(self, model: Encoder, plan: Plan, runner: Runner) -> Candidate:
-        self.candidates.append(evaluate(self.workshop, self.goal, model, plan, runner))
+    def add(self, model: Encoder, plan: Plan, runner: Runner, outputs: Tensor | None = None) -> Candidate:
+        self.candidates.append(evaluate(self.workshop, self.goal, model, plan, runner, outputs=outputs))
         return self.candidates[-1]
 
     def finish(self, draft: Draft, compute: float | None = None) -> Candidate:

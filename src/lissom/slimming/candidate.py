@@ -47,10 +47,11 @@ def evaluate(
     runner: Runner,
     scout: Scout | None = None,
     strain: float | None = None,
+    outputs: Tensor | None = None,
 ) -> Candidate:
-    """Scores and times `model`, as `runner` runs it. With a `scout`, the `strain` is known already."""
+    """Scores and times `model`, as `runner` runs it. Its `strain` and `outputs` may be known already."""
     job, split = workshop.job, workshop.job.search
-    outputs = run_all(runner, split.pool.batches(job.workload.batch_size))
+    outputs = run_all(runner, split.pool.batches(job.workload.batch_size)) if outputs is None else outputs
     quality = goal.assess(outputs, split)
     strain = goal.strain(outputs, split) if strain is None else strain
     keeps_classes = not goal.lost_classes(quality)

@@ -21,6 +21,8 @@ _TRIAL, _TRAINING = Stint(1.5), Stint(6)
 # The few inputs that go on fill the cores less well than a batch does, and find their weights out of the
 # cache.
 _SMALL_BATCH_COST = 1.7
+# A pair fails mostly by slips that its scout was sure of. A fallback that trusts it as far would fail too.
+_SAFER = 1.6
 _ESCALATED = np.linspace(0.02, 0.6, 59)
 
 
@@ -55,8 +57,10 @@ def _strain(bench: Bench, unsure: Tensor, strong: Tensor, slips: float) -> float
     return bench.goal.strain(torch.where(unsure[:, None], strong, split.outputs), split, slips)
 
 
-def _pairing(bench: Bench, outputs: Tensor, ms: float, strong: Candidate, limit: float) -> _Pairing | None:
-    """With the lowest threshold that keeps the strain within `limit`."""
+def _pairing(
+    bench: Bench, outputs: Tensor, ms: float, strong: Candidate, limit: float, lowest: float
+) -> _Pairing | None:
+    """With the first threshold, from the `lowest`, that keeps the strain within `limit`."""
     task, wanted = bench.job.encoder.spec.head.task, bench.job.search.outputs
     leads = lead(task, outputs)
     changed = (
@@ -64,6 +68,8 @@ def _pairing(bench: Bench, outputs: Tensor, ms: float, strong: Candidate, limit:
     )
     chances = slip_chances(leads, changed)
     for share, threshold in zip(_ESCALATED, np.quantile(leads.numpy(), _ESCALATED).tolist(), strict=True):
+        if threshold < lowest:
+            continue
         unsure = leads < threshold
         stands = ~unsure.numpy()
         # Slips with a long lead are beyond the curve, so what was seen counts too.
@@ -78,9 +84,11 @@ def _pairing(bench: Bench, outputs: Tensor, ms: float, strong: Candidate, limit:
     return None
 
 
-def _best_pairing(bench: Bench, outputs: Tensor, ms: float, limit: float = 0.98) -> _Pairing | None:
+def _best_pairing(
+    bench: Bench, outputs: Tensor, ms: float, limit: float = 0.98, lowest: float = 0
+) -> _Pairing | None:
     stronger = [one for one in bench.candidates if one.ms > ms and one.strain < limit and not one.scout]
-    found = filter(None, (_pairing(bench, outputs, ms, strong, limit) for strong in stronger))
+    found = filter(None, (_pairing(bench, outputs, ms, strong, limit, lowest) for strong in stronger))
     return min(found, key=lambda pairing: pairing.ms, default=None)
 
 
@@ -122,7 +130,9 @@ def pair_up(bench: Bench, insist: bool) -> None:
     if not pairs:
         return
     pairing, cheap = min(pairs, key=lambda pair: pair[0].ms)
-    safer = _best_pairing(bench, cheap.outputs, cheap.ms, bench.goal.fallback_pressure)
+    safer = _best_pairing(
+        bench, cheap.outputs, cheap.ms, bench.goal.fallback_pressure, _SAFER * pairing.threshold
+    )
     if not insist and pairing.ms > 1.05 * to_beat:
         return
     bench.clock.announce("Measuring escalation")

@@ -1,6 +1,6 @@
 """From a model and its data to all that a search starts with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from lissom.quality.judge import Judge
 from lissom.quality.judges import judge_of
 from lissom.results import DataUse
 from lissom.runtime.backends import run_all
+from lissom.runtime.selection import EXACT_TOLERANCE, relative_error
 from lissom.runtime.workload import Workload
 from lissom.slimming.baseline import MIN_INPUTS, Baseline, measure_baseline
 from lissom.slimming.clock import Clock
@@ -136,7 +137,7 @@ def prepare(
         scored.subset(np.flatnonzero(assigned == part)) for part in (splits.TRAIN, splits.SEARCH)
     )
     check = check or pool.subset(np.flatnonzero(assigned == splits.CHECK))
-    final = Split(check, run_all(baseline.upstream, check.batches(max(workload.batch_size, 8))), check.labels)
+    final = Split(check, _reference(baseline, encoder, check, workload), check.labels)
     steering = scored.subset(np.flatnonzero(assigned != splits.CHECK)) if len(train.pool) else scored
     judge = judge_of(task, steering.outputs, steering.pool.labels, classes.names, keep_index)
     _refuse_near_chance(judge, [steering, final] if task == "classes" else [final], len(classes))
@@ -157,6 +158,21 @@ def prepare(
         use,
         reader.fingerprint,
     )
+
+
+@torch.no_grad()
+def _reference(baseline: Baseline, encoder: Encoder, check: Pool, workload: Workload) -> Tensor:
+    """The original's outputs in fp32.
+
+    Every photo takes the same path, so a faster runtime that matches the original on some serves for all.
+    """
+    workload = replace(workload, batch_size=max(workload.batch_size, 8))
+    if not encoder.spec.is_text and baseline.exact.backend != "pytorch" and len(check) > 4 * MIN_INPUTS:
+        features, first = baseline.program.start(baseline.exact, workload), check.batch(range(8))
+        outputs = run_all(lambda batch: encoder.head(features(batch)), check.batches(workload.batch_size))
+        if relative_error(outputs[:8], baseline.upstream(first)) <= EXACT_TOLERANCE:
+            return outputs
+    return run_all(baseline.upstream, check.batches(workload.batch_size))
 
 
 def _pattern(inputs: int, needs_check: bool) -> tuple[int, ...]:

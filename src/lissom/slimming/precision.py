@@ -11,6 +11,7 @@ from lissom.analysis.importance import OutputProbe, sensitivities
 from lissom.analysis.watch import watching
 from lissom.data.batch import Batch, batch_size
 from lissom.nn import Encoder, Int8Linear
+from lissom.runtime.workload import has_fast_bf16
 
 _SMOOTHINGS = (0.0, 0.25, 0.5)
 # Other levers buy a hundredth of the time for about this many hundredths of the divergence.
@@ -52,6 +53,21 @@ def _with_layers(model: Encoder, layers: Mapping[str, Int8Linear]) -> Encoder:
     return model.changed(weights, int8=tuple(layers))
 
 
+def _changes(layer: nn.Linear, options: list[Int8Linear], x: Tensor, gradient: Tensor) -> list[Tensor]:
+    """What each option does to the probe (B, N), from the layer's input `x` and the `gradient` at its output.
+
+    The errors of the inputs and of the weights are taken apart, so bf16 is precise enough for each.
+    """
+    dtype = torch.bfloat16 if has_fast_bf16(x.device) else torch.float32
+    rounded, changes = gradient.to(dtype), []
+    pull, bias = rounded @ layer.weight.to(dtype), 0 if layer.bias is None else layer.bias
+    for option in options:
+        seen = option.rounded(x) / option.input_scale
+        by_weights = seen * (rounded @ (option.float_weight() - layer.weight).to(dtype))
+        changes.append(((seen - x) * pull + by_weights).sum(-1) + gradient @ (option.bias - bias))
+    return changes
+
+
 @torch.no_grad()
 def quantise(
     model: Encoder,
@@ -82,8 +98,7 @@ def quantise(
     for batch in trial:
         inputs += batch_size(batch)
         for name, x, gradient in sensitivities(layers, probe, batch):
-            exact = layers[name](x)
-            changes = [((option(x) - exact) * gradient).sum(-1) for option in options[name]]
+            changes = _changes(layers[name], options[name], x, gradient)
             harms[name] += torch.stack(changes).square().sum((1, 2))
 
     least = {name: float(harms[name].min()) / inputs for name in layers}

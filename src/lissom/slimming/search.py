@@ -13,6 +13,7 @@ from functools import cache
 
 import numpy as np
 
+from lissom.data import splits
 from lissom.runtime import backends
 from lissom.runtime.selection import Probe, race
 from lissom.slimming import cost, escalation, survey
@@ -35,6 +36,9 @@ _ELASTICITY = 2.5
 
 _TRIAL = Stint(1)
 _STINTS = (Stint(1.5), Stint(2), Stint(1.25, fallback=True), Stint(3), Stint(0), Stint(0))
+_FEW_STINTS = (Stint(3), Stint(0.75, fallback=True), Stint(0), Stint(0))
+# In units of the time to export the original and race the runtimes.
+_SCOUTING_TIME = 30
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,9 @@ class Search:
         met = self.goal.allowed is None and any(bench.pressure(one) <= 1 for one in bench.candidates)
         if (met and not self.goal.compute) or bench.left < 3 * self.job.baseline.seconds:
             return
-        scouting, gating = "escalation" in levers and levers.cut, "gates" in levers
+        # Where a scout would get only a few steps of training, one model makes better use of the time.
+        ample = levers.named or bench.left > _SCOUTING_TIME * self.job.baseline.seconds
+        scouting, gating = "escalation" in levers and levers.cut and ample, "gates" in levers
         parent = self.workshop.original
         if levers.cut:
             held = bench.left * (1 - 1 / (1 + 0.7 * scouting + 1.2 * gating))
@@ -87,10 +93,11 @@ class Search:
         if "gates" not in self.levers:
             self._chooser.refuse_out_of_reach(self._menu(self.workshop.original, Mix()))
         foothold = self._try_mixes(self._first_guess(uncut))
-        for place, stint in enumerate(_STINTS):
+        stints = _STINTS if bench.left > 12 * bench.candidate_seconds else _FEW_STINTS
+        for place, stint in enumerate(stints):
             if bench.left < bench.candidate_seconds:
                 break
-            foothold = self._advance(foothold, stint, _STINTS[place:])
+            foothold = self._advance(foothold, stint, stints[place:])
         return foothold.draft
 
     def _scout_options(self, ms: float) -> list[Option]:
@@ -103,7 +110,7 @@ class Search:
         self.clock.announce("Trying lower precision")
         workshop, job, bench = self.workshop, self.job, self.bench
         model = skip_unused(job.encoder)
-        uncut = bench.add(model, job.plan(), bench.start(model))
+        uncut = bench.add(model, job.plan(), bench.start(model), job.search.outputs)
         runtimes = [runtime for runtime in backends.available(job.workload) if runtime.backend != "pytorch"]
         # A size is a count of parameters, which int8 does not change; it would only cost quality.
         wanted = "int8" in self.levers and not (self.goal.size and not self.goal.speedup)
@@ -125,7 +132,8 @@ class Search:
 
     def _first_guess(self, uncut: Candidate) -> Option:
         """Where to start, by how combined cuts do before any recovery."""
-        workshop, split = self.workshop, self.job.search
+        workshop, whole = self.workshop, self.job.search
+        split = whole.subset(splits.draw(whole.strata, max(100, int(len(whole.pool) * workshop.thrift)), 0))
         menu = self._menu(workshop.original, Mix())
         option = at_most(menu, uncut.ms / 2)
         if self.goal.allowed is None:
@@ -145,6 +153,8 @@ class Search:
             if all(_differ(rival.shape, other.shape) for other in trials.values()):
                 trials[mix] = rival
         steps = self.bench.steps(_TRIAL, first.ms, 0.05 * self.bench.left)
+        if len(trials) == 1:
+            return self._finish(self.bench.recover(original, first.shape, first.ms, steps), first)
         best: tuple[float, Draft, Mix] | None = None
         lasting: dict[Mix, float] = {}
         for mix, option in trials.items():
@@ -163,7 +173,7 @@ class Search:
         return self._finish(draft, trials[mix])
 
     def _advance(self, foothold: Foothold, stint: Stint, remaining: tuple[Stint, ...]) -> Foothold:
-        limit = self.goal.fallback_pressure if stint.fallback else 0.98
+        limit = self.goal.fallback_pressure if stint.fallback else self._aim()
         parent, known = foothold.draft, foothold.known
         menu = self._menu(parent, self._mix)
         option, price = self._chooser.choose(menu, known, limit, True if stint.epochs else menu.same_weights)
@@ -192,6 +202,14 @@ class Search:
         now, before = self._mix.divergence(np.stack([option.harms, known.option.harms]))
         expected = foothold.divergence * float(now / (before + 1e-12))
         return replace(advanced, learning=advanced.divergence < 0.87 * expected)
+
+    def _aim(self) -> float:
+        """Half of the tries at the budget's edge end just outside it, which a last try cannot afford."""
+        bench = self.bench
+        settled = self.goal.allowed is None or any(
+            one.plan.rounds and one.strain <= 1 for one in bench.candidates
+        )
+        return 0.98 if settled or bench.left > 12 * bench.candidate_seconds else 0.9
 
     def _backs_off(self, before: Calibration, now: Calibration) -> bool:
         """If a turn to another lever broke the budget, that lever's harm is weighed up to what it proved."""

@@ -13,6 +13,7 @@ from lissom.families.anatomy import of_encoder
 from lissom.nn import DenseSpec, Encoder, LayerSpec
 
 _RIDGE = 0.05
+_LEAST_RIDGE = 1e-4  # well above the rounding of fp32
 
 
 @dataclass(frozen=True)
@@ -65,18 +66,16 @@ def rank(usage: Usage) -> Ranking:
 def refit(weight: Tensor, bias: Tensor, gram: Tensor, channels: Tensor) -> tuple[Tensor, Tensor]:
     """The layer on `channels` (kept,) alone that is nearest, in least squares, to `weight` (out, in)."""
     rows = float(gram[-1, -1])
-    gram = gram.to(weight.device, torch.float64) / rows
-    mean = gram[-1, :-1]
-    covariance = gram[:-1, :-1] - mean.outer(mean)
-    kept = weight[:, channels].double()
-    removed = weight.double().index_fill(1, channels, 0)
+    gram, weight = gram.to(weight.device, torch.float32), weight.float()
+    mean, kept = gram[-1, :-1] / rows, weight[:, channels]
+    removed = torch.ones_like(mean, dtype=torch.bool).index_fill(0, channels, False).nonzero()[:, 0]
     if len(channels):
+        covariance = gram[channels, :-1].div_(rows).addr_(mean[channels], mean, alpha=-1)
+        own = covariance[:, channels]
         # Solving for the change, with a ridge, leaves the old weights wherever the sample says nothing.
-        own = covariance[channels][:, channels]
-        strength = _RIDGE * len(channels) / rows * own.diagonal().mean() + 1e-20
-        ridge = torch.eye(len(channels), device=weight.device) * strength
-        kept = kept + torch.linalg.solve(own + ridge, covariance[channels] @ removed.T).T
-    return kept.float().contiguous(), (bias + weight.double() @ mean - kept @ mean[channels]).float()
+        own.diagonal().add_(max(_RIDGE * len(channels) / rows, _LEAST_RIDGE) * own.diagonal().mean() + 1e-20)
+        kept = kept + torch.linalg.solve(own, covariance[:, removed] @ weight[:, removed].T).T
+    return kept.contiguous(), (bias + weight @ mean - kept @ mean[channels]).float()
 
 
 @torch.no_grad()

@@ -27,6 +27,7 @@ from lissom.slimming.recovery import Tutor
 from lissom.slimming.resolution import lower_resolution
 from lissom.slimming.tokens import skip_unused, with_layers
 
+_USUAL_WIDTH = 384
 _RARE, _MOST_RARE_CLASSES, _VIEWS = 20, 8, 48
 
 
@@ -62,6 +63,9 @@ class Workshop:
         # How many inputs do the work of one photo, so that a sample of short texts has as many tokens.
         tokens = np.mean([len(ids) for ids in job.train.pool.inputs]) if job.encoder.spec.is_text else 200
         self.lightness = int(np.clip(200 / tokens, 1, 16))
+        # A wider model costs more for each photo, so its samples are smaller.
+        mean_width = float(np.mean([layer.width for layer in job.encoder.spec.layers]))
+        self.thrift = 1 if job.encoder.spec.is_text else min(1, _USUAL_WIDTH / mean_width)
         self._turns = 12 if job.encoder.spec.is_text else 5
         self._timing_batches = timing_batches(job.search.pool, job.workload, self._turns)
 
@@ -105,7 +109,7 @@ class Workshop:
 
     def _share(self, divisor: int, most: int) -> int:
         """A sample size. The training split is as large as the time allows, so this is too."""
-        return int(np.clip(len(self._sample.pool) // divisor, 8, most * self.lightness))
+        return int(np.clip(len(self._sample.pool) // divisor, 8, max(8, most * self.lightness * self.thrift)))
 
     def outputs(self, model: Encoder, pool: Pool) -> Tensor:
         """(N, classes), straight from PyTorch, with no export to wait for."""
