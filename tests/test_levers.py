@@ -13,7 +13,8 @@ from lissom.nn import Int8Linear, tokens
 from lissom.nn.block import Layout
 from lissom.quality.decisions import Classifier
 from lissom.slimming import cost, precision, width
-from lissom.slimming.resolution import coarser_grids, lower_resolution
+from lissom.slimming.plan import Shape, describe
+from lissom.slimming.resolution import coarser_grids, lower_resolution, patch_for
 from lissom.slimming.tokens import Schedule, reduce_tokens, skip_unused, with_counts, with_layers
 
 
@@ -112,6 +113,17 @@ def test_lower_resolution_equals_upstream_on_shrunken_patches():
     )
     model.pos_embed, model.patch_embed.img_size = torch.nn.Parameter(positions), (32, 32)
     close(lowered(pixels), model(image))
+
+
+def test_a_crop_with_central_positions_equals_upstream_on_the_middle_tokens():
+    model = toys.upstream("timm-vit")
+    pixels, whole = toys.inputs_for(model, 2)["pixel_values"], convert(anatomy_of(model))
+    lowered = lower_resolution(whole, (4, 4), patch_for(whole.spec.stem, (4, 4), 0.5), central=True)
+    middle = 1 + torch.arange(36).view(6, 6)[1:5, 1:5].flatten()
+    x = model._pos_embed(model.patch_embed(pixels))[:, [0, *middle]]
+    close(lowered(pixels), model.forward_head(model.norm(model.blocks(x))))
+    assert describe(lowered.spec, whole.spec) == "4x4 of 6x6 patches from the middle 32x32 pixels"
+    assert Shape.of(lowered.spec).applied_to(whole.spec) == lowered.spec
 
 
 def test_dropping_tokens_equals_masking_them_upstream():

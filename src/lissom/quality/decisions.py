@@ -11,6 +11,7 @@ from torch.nn import functional
 from lissom.quality import intervals
 from lissom.quality.guards import SATURATED
 from lissom.quality.judge import Difference, Forecast, Judge, noise_like
+from lissom.quality.leads import lead
 from lissom.results import ClassScore, Quality
 
 # The share of changed answers that is a net loss of accuracy, by the original's accuracy: the more it gets
@@ -125,7 +126,7 @@ class MultiLabel(Judge):
 
     def __init__(self, original: Tensor, names: Sequence[str]) -> None:
         self.measure, self.names = "equal label sets", names
-        self._temperature, self._blur = _scales(original.abs().amin(1))
+        self._temperature, self._blur = _scales(lead("multi-label", original))
 
     def divergence(self, outputs: Tensor, original: Tensor) -> Tensor:
         ours, theirs = (
@@ -152,7 +153,7 @@ class MultiLabel(Judge):
         return Forecast(changed, 100 * changed)
 
     def ease(self, original: Tensor) -> np.ndarray:
-        return original.abs().amin(1).numpy()
+        return lead("multi-label", original).numpy()
 
     def groups(self, original: Tensor) -> np.ndarray:
         """By each input's rarest label."""

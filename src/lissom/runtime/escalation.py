@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lissom.data.batch import Batch
 from lissom.nn import Encoder
+from lissom.quality.leads import lead
 from lissom.results import Task
 from lissom.runtime.backends import Runner
 from lissom.runtime.workload import Workload
@@ -21,14 +22,6 @@ class Scout:
 
     model: Encoder
     threshold: float
-
-
-def lead(task: Task, logits: Tensor) -> Tensor:
-    """How far (B,) each answer is from being another, for `logits` (B, C)."""
-    if task == "multi-label":
-        return logits.abs().amin(1)
-    best = logits.topk(2).values
-    return best[:, 0] - best[:, 1]
 
 
 def later_workload(workload: Workload) -> Workload:

@@ -7,15 +7,15 @@ import torch
 
 from lissom.data.labels import UNLABELLED
 from lissom.nn import Encoder, EncoderSpec
+from lissom.quality.leads import lead
 from lissom.results import Adaptation, Attempt, Change, Effort, Gain, LayerUse
 from lissom.runtime.backends import run_all
-from lissom.runtime.escalation import Escalating, lead
+from lissom.runtime.escalation import Escalating
 from lissom.slimming.candidate import Candidate
 from lissom.slimming.clock import Clock
 from lissom.slimming.goal import Goal
 from lissom.slimming.job import Job
 from lissom.slimming.plan import Shape, describe_stages
-from lissom.slimming.resolution import lower_resolution
 from lissom.slimming.tokens import skip_unused, without_unused
 from lissom.slimming.verdict import Verdict
 from lissom.slimming.workshop import Workshop
@@ -26,15 +26,16 @@ _EFFORTS = (0, 0.5, 1, 2, 4)
 
 def _one_lever_more(workshop: Workshop, final: Encoder) -> Iterator[tuple[str, Encoder]]:
     original, spec = workshop.original.model, final.spec
+    shape = Shape.of(spec)
     yield "Unneeded work", skip_unused(original)
-    yield "Resolution", skip_unused(lower_resolution(original, spec.stem.grid))
+    yield "Resolution", skip_unused(workshop.lowered(original, shape.grid, shape.patch))
     plain = [
         replace(now, tokens=None, merge=False, pooled=before.pooled)
         for now, before in zip(spec.layers, original.spec.layers, strict=True)
     ]
     all_tokens = without_unused(replace(spec, layers=tuple(plain)))
-    yield "Heads and neurons", workshop.cut(original, Shape(spec.stem.grid, all_tokens))
-    yield "Tokens", workshop.cut(original, Shape.of(spec))
+    yield "Heads and neurons", workshop.cut(original, replace(shape, layers=all_tokens))
+    yield "Tokens", workshop.cut(original, shape)
 
 
 def gains(

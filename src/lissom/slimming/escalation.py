@@ -8,7 +8,8 @@ import torch
 from scipy import optimize, special
 from torch import Tensor
 
-from lissom.runtime.escalation import Escalating, Scout, later_workload, lead
+from lissom.quality.leads import lead
+from lissom.runtime.escalation import Escalating, Scout, later_workload
 from lissom.slimming.bench import Bench, Stint
 from lissom.slimming.candidate import Candidate, evaluate
 from lissom.slimming.menu import Option
@@ -16,7 +17,7 @@ from lissom.slimming.plan import Earlier
 from lissom.slimming.workshop import Draft
 
 # The scout's time, as a share of the best model's that needs no help.
-_SCOUT_SHARES = (0.36, 0.48)
+_SCOUT_SHARES = (0.32, 0.45)
 _TRIAL, _TRAINING = Stint(1.5), Stint(6)
 # The few inputs that go on fill the cores less well than a batch does, and find their weights out of the
 # cache.

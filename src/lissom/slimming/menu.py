@@ -11,7 +11,7 @@ from lissom.nn import EncoderSpec
 from lissom.slimming import cost
 from lissom.slimming.levers import Levers
 from lissom.slimming.plan import Shape
-from lissom.slimming.resolution import coarser_grids, with_grid
+from lissom.slimming.resolution import coarser_grids, patch_for, with_grid
 from lissom.slimming.survey import Survey
 from lissom.slimming.tokens import MAX_STRENGTH, Schedule, methods, without_unused
 from lissom.slimming.width import with_widths
@@ -119,7 +119,7 @@ def _settings(knowledge: Knowledge, parent: Shape) -> Iterator[tuple[EncoderSpec
     original, levers = knowledge.original, knowledge.levers
     for grid in coarser_grids(original.stem)[: None if "resolution" in levers else 1]:
         if grid <= parent.grid:
-            lowered = with_grid(original, grid)
+            lowered = with_grid(original, grid, patch_for(original.stem, grid, knowledge.survey.view))
             yield lowered, Schedule()
             for style in knowledge.survey.tokens if "tokens" in levers else ():
                 if style[0] in methods(lowered):

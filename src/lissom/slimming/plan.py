@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lissom.errors import OptionError, first_line
-from lissom.nn import Encoder, EncoderSpec, LayerSpec
+from lissom.nn import Encoder, EncoderSpec, LayerSpec, PatchSpec
 from lissom.runtime import folder
 from lissom.runtime.backends import Runtime
 from lissom.runtime.escalation import Scout
-from lissom.slimming.resolution import stem_with_grid
+from lissom.slimming.resolution import middle_seen, stem_with_grid
 from lissom.slimming.width import widths
 
 _GATES = {"tokens": "tokens", "attention": "heads", "mlp": "MLPs"}
@@ -21,13 +21,17 @@ class Shape:
 
     grid: tuple[int, int]
     layers: tuple[LayerSpec, ...]
+    patch: tuple[int, int] | None = None  # if the grid covers only the middle of the image
 
     @classmethod
     def of(cls, spec: EncoderSpec) -> "Shape":
-        return cls(spec.stem.grid, spec.layers)
+        stem = spec.stem
+        return cls(
+            stem.grid, spec.layers, stem.patch if isinstance(stem, PatchSpec) and middle_seen(stem) else None
+        )
 
     def applied_to(self, spec: EncoderSpec) -> EncoderSpec:
-        return replace(spec, stem=stem_with_grid(spec.stem, self.grid), layers=self.layers)
+        return replace(spec, stem=stem_with_grid(spec.stem, self.grid, self.patch), layers=self.layers)
 
     def fits_in(self, other: "Shape") -> bool:
         """Whether a model of the other shape can be cut to this one."""
@@ -97,6 +101,8 @@ def describe(spec: EncoderSpec, original: EncoderSpec) -> str:
     parts = []
     if spec.stem.grid != original.stem.grid:
         parts.append("{}x{} of {}x{} patches".format(*spec.stem.grid, *original.stem.grid))
+        if middle := middle_seen(spec.stem):
+            parts[-1] += " from the middle {}x{} pixels".format(*middle)
     for index, (layer, before) in enumerate(zip(spec.layers, original.layers, strict=True)):
         if layer.pooled and not before.pooled:
             parts.append(f"grid halved at layer {index}")

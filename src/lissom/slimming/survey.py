@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
 from lissom.data import splits
 from lissom.nn import Encoder
 from lissom.slimming import width
-from lissom.slimming.resolution import coarser_grids, lower_resolution
+from lissom.slimming.resolution import Grid, coarser_grids, patch_for
 from lissom.slimming.tokens import Method, Schedule, methods, reduce_tokens, skip_unused
 from lissom.slimming.workshop import Workshop
 
@@ -20,6 +21,9 @@ _TOKEN_STYLES: dict[tuple[Method, int], tuple[float, ...]] = {
     ("grid", 1): (2.0, 4.0),
 }
 EVALUATIONS = 25
+# Shares of each side of an image that a smaller grid may cover. Recovery can mend a blur, but cannot bring
+# back a border, so a crop's harm counts for more.
+_VIEWS, _CROP_WEIGHT = (1, 0.85, 0.7), 1.25
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class Curve:
 
 @dataclass(frozen=True)
 class Survey:
+    view: float  # the share of each side that smaller grids cover
     resolution: Curve  # by the log of the fall in patches
     tokens: dict[tuple[Method, int], Curve]  # by the schedule's strength
     units: list[np.ndarray]  # for each sublayer, the divergence with 0, 1, 2, ... units left
@@ -50,20 +55,39 @@ def survey(workshop: Workshop, inputs: int) -> Survey:
         outputs = workshop.outputs(skip_unused(cut), sample.pool)
         return max(float(job.judge.divergence(outputs, sample.outputs)), 1e-9)
 
-    stem = model.spec.stem
-    coarser = coarser_grids(stem)[1:]
-    grids = sorted({*coarser[:: 1 + len(coarser) // 5], *coarser[-1:]}, reverse=True)
-    resolution = Curve(
-        [float(np.log(stem.patches / np.prod(grid))) for grid in grids],
-        [harm(lower_resolution(model, grid)) for grid in grids],
-    )
+    view, resolution = _resolution(workshop, harm)
     tokens = {
         style: Curve(list(strengths), [harm(reduce_tokens(model, Schedule(s, *style))) for s in strengths])
         for style, strengths in _TOKEN_STYLES.items()
         if style[0] in methods(model.spec)
     }
     spent = sum(len(curve.strengths) for curve in (resolution, *tokens.values()))
-    return Survey(resolution, tokens, _unit_harms(workshop, harm, removals=max(4, EVALUATIONS - spent - 4)))
+    return Survey(
+        view, resolution, tokens, _unit_harms(workshop, harm, removals=max(4, EVALUATIONS - spent - 4))
+    )
+
+
+def _resolution(workshop: Workshop, harm: Callable[[Encoder], float]) -> tuple[float, Curve]:
+    model = workshop.original.model
+    stem = model.spec.stem
+    coarser = coarser_grids(stem)[1:]
+    grids = sorted({*coarser[:: 1 + len(coarser) // 5], *coarser[-1:]}, reverse=True)
+
+    @cache
+    def harm_of(grid: Grid, patch: Grid | None) -> float:
+        return harm(workshop.lowered(model, grid, patch))
+
+    view: float = 1
+    # An output for each patch needs all of them.
+    if grids and model.spec.head.task != "tokens":
+        half = min(grids, key=lambda grid: abs(np.prod(grid) - stem.patches / 2))
+        view = min(
+            _VIEWS, key=lambda own: harm_of(half, patch_for(stem, half, own)) * _CROP_WEIGHT ** (own < 1)
+        )
+    return view, Curve(
+        [float(np.log(stem.patches / np.prod(grid))) for grid in grids],
+        [harm_of(grid, patch_for(stem, grid, view)) for grid in grids],
+    )
 
 
 def _unit_harms(workshop: Workshop, harm: Callable[[Encoder], float], removals: int) -> list[np.ndarray]:

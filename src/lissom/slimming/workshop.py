@@ -24,7 +24,7 @@ from lissom.slimming import gating, precision, width
 from lissom.slimming.job import Job
 from lissom.slimming.plan import Plan, Round, Shape
 from lissom.slimming.recovery import Tutor
-from lissom.slimming.resolution import lower_resolution
+from lissom.slimming.resolution import Grid, lower_resolution
 from lissom.slimming.tokens import skip_unused, with_layers
 
 _USUAL_WIDTH = 384
@@ -59,6 +59,7 @@ class Workshop:
         self._usages: WeakKeyDictionary[Encoder, tuple[dict[str, Usage], dict[str, width.Ranking]]] = (
             WeakKeyDictionary()
         )
+        self._central: dict[tuple[Grid, Grid | None], bool] = {}
         self.step_inputs = self._tutor.batch_size
         # How many inputs do the work of one photo, so that a sample of short texts has as many tokens.
         tokens = np.mean([len(ids) for ids in job.train.pool.inputs]) if job.encoder.spec.is_text else 200
@@ -135,6 +136,25 @@ class Workshop:
             self._usages[model] = usage, {name: width.rank(one) for name, one in usage.items()}
         return self._usages[model]
 
+    def _harm(self, model: Encoder, inputs: int) -> float:
+        """Divergence on a few of the training inputs."""
+        sample = self._sample.subset(np.arange(min(inputs, len(self._sample.pool))))
+        return float(self.job.judge.divergence(self.outputs(model, sample.pool), sample.outputs))
+
+    def lowered(self, model: Encoder, grid: Grid, patch: Grid | None) -> Encoder:
+        """A model that was trained at one resolution may need neighbouring positions to stay neighbours."""
+        if grid == model.spec.stem.grid or model.spec.stem.window:
+            return lower_resolution(model, grid, patch)
+        if (grid, patch) not in self._central:
+            stretched, central = (
+                self._harm(
+                    skip_unused(lower_resolution(self.original.model, grid, patch, way)), self._share(6, 48)
+                )
+                for way in (False, True)
+            )
+            self._central[grid, patch] = central < stretched
+        return lower_resolution(model, grid, patch, self._central[grid, patch])
+
     def cut(self, model: Encoder, shape: Shape) -> Encoder:
         """`model` in another shape, with its least needed units removed and the rest refitted."""
         before = width.widths(model.spec.layers)
@@ -145,7 +165,7 @@ class Workshop:
             model = width.cut(
                 model, {name: rankings[name].order[:n].tolist() for name, n in narrower.items()}, usage
             )
-        return with_layers(lower_resolution(model, shape.grid), shape.layers)
+        return with_layers(self.lowered(model, shape.grid, shape.patch), shape.layers)
 
     def advance(
         self,
@@ -183,8 +203,7 @@ class Workshop:
     def quantise(self, model: Encoder) -> Encoder:
         return_free_memory()
         calibration, trial = self._share(3, 192), self._share(20, 24)
-        sample = self._sample.subset(np.arange(min(trial, len(self._sample.pool))))
-        divergence = float(self.job.judge.divergence(self.outputs(model, sample.pool), sample.outputs))
+        divergence = self._harm(model, trial)
         batches = self._batches(0, calibration), self._batches(calibration, trial)
         # With every gate open, each layer sees all that it ever can.
         plain = model.changed(gates=())
