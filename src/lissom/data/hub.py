@@ -38,7 +38,7 @@ class HubData:
         try:
             import datasets
         except ImportError as error:
-            raise DataError("hf: data needs the datasets library; run `pip install 'lissom[hub]'`") from error
+            raise DataError("hf: data needs the datasets library; run `pip install datasets`") from error
         try:
             rows = datasets.load_dataset(self.name, self.config, split=self.split, revision=self.revision)
         except Exception as error:  # a data set's files can fail in any of their readers

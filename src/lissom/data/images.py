@@ -31,11 +31,12 @@ def open_image(source: str | Path | io.BytesIO | Image.Image, side: int | None =
         if isinstance(source, Image.Image):
             return _as_shown(source)
         with Image.open(source) as image:
-            # A scale that divides both sides moves no pixel.
-            for scale in (8, 4, 2) if side and image.width * image.height <= MAX_PIXELS else ():
-                if math.gcd(*image.size) % scale == 0 and min(image.size) >= scale * _OVERSAMPLING * side:
-                    image.draft(None, (image.width // scale, image.height // scale))
-                    break
+            if side and image.width * image.height <= MAX_PIXELS:
+                # A scale that divides both sides moves no pixel.
+                scale = math.gcd(8, *image.size)
+                while scale > 1 and min(image.size) < scale * _OVERSAMPLING * side:
+                    scale //= 2
+                image.draft(None, (image.width // scale, image.height // scale))
             return _as_shown(image)
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise UnreadableError(first_line(error)) from error
