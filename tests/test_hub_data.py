@@ -74,5 +74,5 @@ def test_a_mistake_is_named(options, message, reviews):
 
 def test_the_missing_library_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(lissom.DataError, match=r"lissom\[hub\]"):
+    with pytest.raises(lissom.DataError, match="pip install datasets"):
         read("hf:anything")

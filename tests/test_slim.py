@@ -110,7 +110,9 @@ def test_models_that_fail_the_final_check_give_way_to_an_uncut_one(toy, photos, 
     monkeypatch.setattr(Goal, "strain", lambda *arguments: 0.0)
     monkeypatch.setattr(search, "_STINTS", ())
     evaluate = bench.evaluate
-    monkeypatch.setattr(bench, "evaluate", lambda *a: replace(evaluate(*a), keeps_classes=True, strain=0.0))
+    monkeypatch.setattr(
+        bench, "evaluate", lambda *a, **k: replace(evaluate(*a, **k), keeps_classes=True, strain=0.0)
+    )
     result = lissom.slim(toy, photos, **QUIET)
     assert (
         result.summary["description"].startswith("uncut") and result.summary["quality"]["loss"]["value"] <= 1

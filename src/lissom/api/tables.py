@@ -41,7 +41,9 @@ def write_csv(
     columns |= {
         f"embedding_{place}": pyarrow.array(own, from_pandas=True) for place, own in enumerate(vectors.T)
     }
-    csv.write_csv(pyarrow.table(columns), stream, csv.WriteOptions(header, quoting_header="none"))
+    csv.write_csv(
+        pyarrow.table(columns), stream, csv.WriteOptions(include_header=header, quoting_header="none")
+    )
 
 
 def write_lines(table: pd.DataFrame, stream: BinaryIO) -> None:

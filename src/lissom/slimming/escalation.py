@@ -16,8 +16,6 @@ from lissom.slimming.menu import Option
 from lissom.slimming.plan import Earlier
 from lissom.slimming.workshop import Draft
 
-# The scout's time, as a share of the best model's that needs no help.
-_SCOUT_SHARES = (0.32, 0.45)
 _TRIAL, _TRAINING = Stint(1.5), Stint(6)
 # The few inputs that go on fill the cores less well than a batch does, and find their weights out of the
 # cache.
@@ -98,11 +96,9 @@ def _to_beat(bench: Bench) -> float:
 
 
 def train_scout(bench: Bench, options: Callable[[float], list[Option]], insist: bool) -> None:
-    """Tries the `options` for a few times briefly, and trains the best on, if it may pay or they `insist`."""
+    """Briefly tries the `options` for the time to beat; trains the best on, if it may pay or they `insist`."""
     workshop, to_beat = bench.workshop, _to_beat(bench)
-    trials = list(
-        {option.shape: option for share in _SCOUT_SHARES for option in options(share * to_beat)}.values()
-    )
+    trials = list({option.shape: option for option in options(to_beat)}.values())
     steps = bench.steps(_TRIAL, trials[0].ms, 0.3 * bench.left / len(trials))
     results: list[tuple[float, Draft, Option]] = []
     for option in trials:

@@ -37,8 +37,10 @@ _ELASTICITY = 2.5
 _TRIAL = Stint(1)
 _STINTS = (Stint(1.5), Stint(2), Stint(1.25, fallback=True), Stint(3), Stint(0), Stint(0))
 _FEW_STINTS = (Stint(3), Stint(0.75, fallback=True), Stint(0), Stint(0))
-# In units of the time to export the original and race the runtimes.
-_SCOUTING_TIME = 30
+# To train one scout, and to choose among several, in units of the time to export and race the original.
+_ONE_SCOUT_TIME, _SCOUTING_TIME = 11, 30
+# A scout's time, as a share of the best model's that needs no help. With little training it must be milder.
+_SCOUT_SHARES, _MILD_SCOUT_SHARE = (0.32, 0.45), 0.5
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,11 @@ class Search:
         if (met and not self.goal.compute) or bench.left < 3 * self.job.baseline.seconds:
             return
         # Where a scout would get only a few steps of training, one model makes better use of the time.
-        ample = levers.named or bench.left > _SCOUTING_TIME * self.job.baseline.seconds
-        scouting, gating = "escalation" in levers and levers.cut and ample, "gates" in levers
+        spare = math.inf if levers.named else bench.left / self.job.baseline.seconds
+        scouting, gating = (
+            "escalation" in levers and levers.cut and spare > _ONE_SCOUT_TIME,
+            "gates" in levers,
+        )
         parent = self.workshop.original
         if levers.cut:
             held = bench.left * (1 - 1 / (1 + 0.7 * scouting + 1.2 * gating))
@@ -75,7 +80,9 @@ class Search:
         if gating:
             search_gates(bench, parent, bench.left * (0.55 if scouting else 1))
         if scouting:
-            escalation.train_scout(bench, self._scout_options, levers.named)
+            escalation.train_scout(
+                bench, self._scouts if spare > _SCOUTING_TIME else self._mild_scout, levers.named
+            )
         if "escalation" in levers and bench.left > 0:
             escalation.pair_up(bench, levers.named)
 
@@ -100,10 +107,14 @@ class Search:
             foothold = self._advance(foothold, stint, stints[place:])
         return foothold.draft
 
-    def _scout_options(self, ms: float) -> list[Option]:
+    def _scouts(self, to_beat: float) -> list[Option]:
         """So deep a cut leaves few tokens to merge, and recovery mends pixels and neurons best."""
         mixes = Mix(resolution=0.3), Mix(resolution=0.3, neurons=0.1)
-        return [at_most(self._menu(self.workshop.original, mix), ms) for mix in mixes]
+        menus = [self._menu(self.workshop.original, mix) for mix in mixes]
+        return [at_most(menu, share * to_beat) for share in _SCOUT_SHARES for menu in menus]
+
+    def _mild_scout(self, to_beat: float) -> list[Option]:
+        return [at_most(self._menu(self.workshop.original, Mix()), _MILD_SCOUT_SHARE * to_beat)]
 
     def _measure_uncut(self) -> Candidate:
         """The original with nothing cut, in float and, if that is faster here, in int8."""
