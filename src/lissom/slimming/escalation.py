@@ -96,7 +96,7 @@ def _to_beat(bench: Bench) -> float:
 
 
 def train_scout(bench: Bench, options: Callable[[float], list[Option]], insist: bool) -> None:
-    """Briefly tries the `options` for the time to beat; trains the best on, if it may pay or they `insist`."""
+    """Tries the `options` for the time to beat. The best trains on, if it may pay or they `insist`."""
     workshop, to_beat = bench.workshop, _to_beat(bench)
     trials = list({option.shape: option for option in options(to_beat)}.values())
     steps = bench.steps(_TRIAL, trials[0].ms, 0.3 * bench.left / len(trials))
