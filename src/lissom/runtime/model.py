@@ -3,8 +3,9 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -207,11 +208,25 @@ def as_source(saved: folder.Saved, path: Path) -> Original | Opaque:
 
 
 def _started(
-    stage: folder.SavedStage, preferred: Runtime | None, runtimes: list[Runtime], workload: Workload
-) -> Race:
-    """On the `preferred` runtime if that answers rightly, or else on the fastest that does."""
-    result = race(stage.program, [one for one in runtimes if one == preferred], workload, stage.probe)
-    return result if result.runners else race(stage.program, runtimes, workload, stage.probe)
+    stages: list[folder.SavedStage], preferred: Runtime | None, runtimes: list[Runtime], workload: Workload
+) -> list[Race]:
+    """Each on the `preferred` runtime if that answers rightly, or else on the fastest that does."""
+    workloads = [workload, *[later_workload(workload)] * (len(stages) - 1)]
+
+    def on(choice: list[Runtime], number: int) -> Race:
+        return race(stages[number].program, choice, workloads[number], stages[number].probe)
+
+    known, numbers = [one for one in runtimes if one == preferred], range(len(stages))
+    # Most of a load is OpenVINO's compiling, on one core. A runtime that has no rival is not timed.
+    with ThreadPoolExecutor() as pool:
+        each = pool.map if preferred and preferred.backend == "openvino" else map
+        races = list(each(partial(on, known), numbers))
+    for number in numbers:
+        if number and not races[number].runners:
+            races[number] = on([races[0].winner], number)
+        if not races[number].runners:
+            races[number] = on(runtimes, number)
+    return races
 
 
 def open_folder(
@@ -252,11 +267,9 @@ def open_folder(
             )
         runtimes = [runtime for runtime in runtimes if runtime.backend == backend]
     tuned = here.runtime if here and here.workload.device == workload.device else None
-    result = _started(saved.stages[0], tuned, runtimes, workload)
+    result, *races = _started(saved.stages, tuned, runtimes, workload)
     runner = result.runners[result.winner]
     if scouts := saved.scouts:
-        fewer = later_workload(workload)
-        races = [_started(stage, result.winner, runtimes, fewer) for stage in saved.stages[1:]]
         later = [own.runners[own.winner] for own in races]
         for stage, started in zip(saved.stages[1:], later, strict=True):
             # An odd input out has a graph of its own, which no caller should have to wait for.

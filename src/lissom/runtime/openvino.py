@@ -1,6 +1,7 @@
 """Running an ONNX graph on OpenVINO."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
@@ -79,15 +80,25 @@ class Session:
         spare = np.zeros((count, -length % self._length_step), np.int64)
         return {name: np.concatenate([x, spare], 1) for name, x in texts.items()}
 
+    def _compile(self, streams: int, shapes: dict[str, tuple[int, ...]]) -> None:
+        """With no `shapes`, for inputs of any."""
+        model, shape = core().read_model(self._graph), next(iter(shapes.values()), None)
+        if shapes:
+            model.reshape({name: list(own) for name, own in shapes.items()})
+
+        def compile_for(count: int) -> None:
+            compiled = core().compile_model(model, "CPU", self._settings | {"NUM_STREAMS": count})
+            self._requests[count, shape] = [compiled.create_infer_request() for _ in range(count)]
+
+        # Compiling takes one core. If each stream gets one photo, an odd one out has the same shape.
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(compile_for, {streams, 1} if shape and shape[0] == 1 else {streams}))
+
     def _run(self, shares: list[Arrays], fixed: bool) -> list[np.ndarray]:
         streams = self._streams if len(shares) > 1 else 1
-        key = streams, next(iter(shares[0].values())).shape if fixed else None
-        if key not in self._requests:
-            model = core().read_model(self._graph)
-            if fixed:
-                model.reshape({name: list(array.shape) for name, array in shares[0].items()})
-            compiled = core().compile_model(model, "CPU", self._settings | {"NUM_STREAMS": streams})
-            self._requests[key] = [compiled.create_infer_request() for _ in range(streams)]
+        shapes = {name: array.shape for name, array in shares[0].items()} if fixed else {}
+        if (key := (streams, next(iter(shapes.values()), None))) not in self._requests:
+            self._compile(streams, shapes)
         requests = self._requests[key][: len(shares)]
         if streams == 1:
             return list(requests[0].infer(shares[0], share_inputs=True).to_tuple())
