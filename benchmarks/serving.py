@@ -1,6 +1,6 @@
 """What users wait for besides the model: starting, loading, decoding, and ten times the inputs.
 
-It takes the models that speed.py left in --out.
+It takes the models that speed.py left in --out, and needs those of `dogs` and `stsb`.
 
 python benchmarks/serving.py DATA [CASE ...]
 """
@@ -52,7 +52,7 @@ def starting(data: Path, out: Path) -> None:
     print(
         f"lissom --help: {seconds(lambda: python('from lissom.cli import main; main()', '--help'), 7):.2f} s"
     )
-    for name in ("dogs", "flowers", "sst2", "stsb"):
+    for name in (name for name in CASES if (out / name).is_dir()):
         print(f"a second load of {name}: {float(python(LOADING, out / name)):.2f} s", flush=True)
 
 
@@ -85,7 +85,6 @@ def throughput(data: Path, out: Path) -> None:
         for photo, path in zip(photos[::10], large, strict=False):
             Image.open(photo).resize((4000, 3000)).save(path)
         _throughput("dogs, 12 megapixels", out / "dogs", large)
-    _throughput("sst2", out / "sst2", pd.read_csv(data / "sst2" / "test.csv")["text"].tolist())
     _throughput("stsb", out / "stsb", pd.read_csv(data / "stsb" / "test.csv")["sentence1"].tolist())
 
 

@@ -13,8 +13,11 @@ from lissom.nn import Int8Linear, tokens
 from lissom.nn.block import Layout
 from lissom.quality.decisions import Classifier
 from lissom.slimming import cost, precision, width
+from lissom.slimming.levers import Levers
+from lissom.slimming.menu import Knowledge, Menu, Mix
 from lissom.slimming.plan import Shape, describe
 from lissom.slimming.resolution import coarser_grids, lower_resolution, patch_for
+from lissom.slimming.survey import Curve, Survey
 from lissom.slimming.tokens import Schedule, reduce_tokens, skip_unused, with_counts, with_layers
 
 
@@ -211,6 +214,17 @@ def test_the_size_that_steers_the_search_is_the_true_count(family):
     tables = {name: x for name, x in original.named_parameters() if "position_bias" in name}
     count = sum(x.numel() for x in (dict(model.named_parameters()) | tables).values())
     assert cost.SizeModel(original)(model.spec)(cost.units_of(model.spec)) == count
+
+
+def test_no_grid_merge_is_taken_to_be_milder_than_one_that_was_measured():
+    model = toys.encoder()
+    spec, units = model.spec, [np.zeros(count + 1) for count in cost.units_of(model.spec)]
+    harms = Survey(1, Curve([1.0], [0.1]), {("grid", 1): Curve([1.0, 3.5], [0.16, 0.2])}, units)
+    known = Knowledge(spec, harms, cost.TimeModel(np.ones(6)), cost.SizeModel(model), False, Levers())
+    menu = Menu(known, Shape.of(spec), Mix())
+    options = map(menu.option, range(0, len(menu.ms), 50))
+    pooling = [one.harms[1] for one in options if any(layer.pooled for layer in one.shape.layers)]
+    assert min(pooling) >= 0.16
 
 
 def test_a_grid_merge_starts_as_an_average_of_four():

@@ -123,7 +123,10 @@ def _settings(knowledge: Knowledge, parent: Shape) -> Iterator[tuple[EncoderSpec
             yield lowered, Schedule()
             for style in knowledge.survey.tokens if "tokens" in levers else ():
                 if style[0] in methods(lowered):
-                    yield from ((lowered, Schedule(strength, *style)) for strength in _STRENGTHS.tolist())
+                    # Pooling does its harm however late it comes, so none is milder than the mildest tried.
+                    least = knowledge.survey.tokens[style].strengths[0] if style[0] == "grid" else 0
+                    strengths = _STRENGTHS[least <= _STRENGTHS].tolist()
+                    yield from ((lowered, Schedule(strength, *style)) for strength in strengths)
 
 
 def _spec(lowered: EncoderSpec, schedule: Schedule, units: np.ndarray) -> EncoderSpec:

@@ -18,7 +18,7 @@ _TOKEN_STYLES: dict[tuple[Method, int], tuple[float, ...]] = {
     ("merge", 1): (1.2, 2.0, 3.0, 4.5),
     ("merge", 2): (1.6, 3.0),
     ("drop", 2): (0.6, 1.4, 3.0),
-    ("grid", 1): (2.0, 4.0),
+    ("grid", 1): (1.0, 3.5),
 }
 EVALUATIONS = 25
 # Shares of each side of an image that a smaller grid may cover. Recovery can mend a blur, but cannot bring
