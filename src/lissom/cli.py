@@ -1,5 +1,6 @@
 """The commands. Each is a thin shell over the function of the same name."""
 
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -12,6 +13,9 @@ from typer import Argument, Option
 
 import lissom
 from lissom.errors import LissomError, OptionError, first_line
+
+# How allocators, oneDNN and Python's threads each say it.
+_NO_MEMORY = r"(?i)memory|bad_alloc|could not create a primitive$|can't start new thread"
 
 app = typer.Typer(
     help=lissom.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
@@ -76,7 +80,7 @@ def _keywords(context: typer.Context) -> Iterator[dict[str, Any]]:
 
         if isinstance(error, LissomError):
             message = str(error)
-        elif isinstance(error, MemoryError) or "memory" in str(error).lower():
+        elif isinstance(error, MemoryError) or re.search(_NO_MEMORY, str(error)):
             message = "out of memory; try a smaller --batch-size or --limit"
         else:
             message = f"unexpected {type(error).__name__}: {first_line(error)}; --debug shows where"
