@@ -91,8 +91,9 @@ class Session:
             self._requests[count, shape] = [compiled.create_infer_request() for _ in range(count)]
 
         # Compiling takes one core. If each stream gets one photo, an odd one out has the same shape.
+        counts = {streams, 1} if shape and shape[0] == 1 else {streams}
         with ThreadPoolExecutor() as pool:
-            list(pool.map(compile_for, {streams, 1} if shape and shape[0] == 1 else {streams}))
+            list(pool.map(compile_for, [count for count in counts if (count, shape) not in self._requests]))
 
     def _run(self, shares: list[Arrays], fixed: bool) -> list[np.ndarray]:
         streams = self._streams if len(shares) > 1 else 1

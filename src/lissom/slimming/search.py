@@ -67,10 +67,8 @@ class Search:
             return
         # Where a scout would get only a few steps of training, one model makes better use of the time.
         spare = math.inf if levers.named else bench.left / self.job.baseline.seconds
-        scouting, gating = (
-            "escalation" in levers and levers.cut and spare > _ONE_SCOUT_TIME,
-            "gates" in levers,
-        )
+        scouting = "escalation" in levers and levers.cut and spare > _ONE_SCOUT_TIME
+        gating = "gates" in levers
         parent = self.workshop.original
         if levers.cut:
             held = bench.left * (1 - 1 / (1 + 0.7 * scouting + 1.2 * gating))
