@@ -23,9 +23,9 @@ from scipy import special, stats
 import lissom
 from lissom.analysis.subject import Subject
 from lissom.data.pool import decode
+from lissom.data.sources import source_for
 from lissom.inspection import heads
 from lissom.inspection.dataset import Dataset, observe
-from lissom.runtime.model import source_for
 from lissom.runtime.workload import Workload
 
 DEIT, GPT2 = "timm/deit_small_patch16_224.fb_in1k", "openai-community/gpt2"
@@ -40,7 +40,7 @@ def timed(work: Callable, *arguments: object) -> tuple[object, float]:
 
 def opened(model: str, data: Path, count: int, **options: object) -> tuple[Subject, list]:
     subject = lissom.inspect(model, data, limit=1, sample=0, **options, **QUIET)._subject
-    dataset = Dataset.drawn("", source_for(subject.preprocessing, None, None).read(data), count, 0)
+    dataset = Dataset.drawn("", source_for(subject.preprocessing).read(data), count, 0)
     return subject, [dataset.examples[row] for row in dataset.order]
 
 
@@ -58,7 +58,7 @@ def overhead(
         plain = {"whole": subject.outputs} | ({"no head": subject.blocks} if subject.is_causal else {})
         seconds = [timed(deque, map(run, batches), 0)[1] for run in plain.values()]
         ready = prepared if subject.is_text else torch.cat([batch["pixel_values"] for batch in batches])
-        dataset = Dataset.drawn("", source_for(subject.preprocessing, None, None).read(ready), None, 0)
+        dataset = Dataset.drawn("", source_for(subject.preprocessing).read(ready), None, 0)
         ratios.append(
             timed(observe, subject, dataset, Workload.of(8, None, "cpu"), attention, len)[1]
             / np.array(seconds)

@@ -29,7 +29,7 @@ def _option(panel: str, text: str, *names: str) -> Any:
 MODEL_HELP = "A Hub or timm name, a model's folder, a weights file with --arch, or a lissom folder."
 DATA_HELP = (
     "A folder of photos or texts, whose subfolders are labels; "
-    "a .txt, .csv, .tsv, .jsonl or .parquet; or hf:NAME."
+    "a .txt, or a table such as .csv, .jsonl, .xlsx or .parquet; or hf:NAME."
 )
 
 Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
@@ -41,6 +41,7 @@ NoSpecialTokens = Annotated[
 ChatTemplate = Annotated[bool, _option("Model", "Each text is a user's message.", "--chat-template")]
 Revision = Annotated[str | None, _option("Model", "A branch, tag or commit on the Hub.")]
 Arch = Annotated[str | None, _option("Model", "The timm or Hub name of a weights file's architecture.")]
+WeightsKey = Annotated[str | None, _option("Model", "Which weights of a checkpoint, such as model_ema.")]
 Labels = Annotated[str | None, _option("Model", "The names of its outputs: a file of them, or a,b,c.")]
 Mean = Annotated[str | None, _option("Model", "Pixel means, such as 0.485,0.456,0.406.")]
 Std = Annotated[str | None, _option("Model", "Pixel standard deviations, likewise.")]
@@ -52,6 +53,8 @@ Tokenizer = Annotated[str | None, _option("Model", "A name or folder, if the mod
 Prompt = Annotated[str | None, _option("Model", "Text to put before each input, or its name.")]
 MaxLength = Annotated[int | None, _option("Model", "Tokens to read of each text.")]
 TextColumn = Annotated[str | None, _option("Data", "Of a table. Default: text.")]
+ImageColumn = Annotated[str | None, _option("Data", "Of a table of photos' paths. Default: image.")]
+Encoding = Annotated[str | None, _option("Data", "Of text files, such as cp1252. Default: Unicode.")]
 LabelColumn = Annotated[str | None, _option("Data", "Of a table. Default: label.")]
 OnlyClasses = Annotated[bool, _option("Data", "Keep just the classes in the data.", "--only-classes")]
 NoLabels = Annotated[bool, _option("Data", "Ignore the labels, and go by agreement.", "--no-labels")]
@@ -138,6 +141,8 @@ def slim(
     only_classes: OnlyClasses = False,
     no_labels: NoLabels = False,
     text_column: TextColumn = None,
+    image_column: ImageColumn = None,
+    encoding: Encoding = None,
     label_column: LabelColumn = None,
     eval_data: Annotated[str | None, _option("Data", "Inputs for the final check.")] = None,
     limit: Limit = None,
@@ -147,6 +152,7 @@ def slim(
     threads: Threads = None,
     revision: Revision = None,
     arch: Arch = None,
+    weights_key: WeightsKey = None,
     labels: Labels = None,
     mean: Mean = None,
     std: Std = None,
@@ -187,6 +193,8 @@ def inspect(
     exact: Annotated[bool, _option("Views", "Also remove each head in turn. Slow.", "--exact")] = False,
     no_attention: Annotated[bool, _option("Views", "Look only at the experts.", "--no-attention")] = False,
     text_column: TextColumn = None,
+    image_column: ImageColumn = None,
+    encoding: Encoding = None,
     limit: Limit = None,
     seed: Seed = None,
     batch_size: Annotated[int | None, _option("Speed", "Inputs at a time. Default: 8.")] = None,
@@ -198,6 +206,7 @@ def inspect(
     ] = None,
     revision: Revision = None,
     arch: Arch = None,
+    weights_key: WeightsKey = None,
     mean: Mean = None,
     std: Std = None,
     resize: Resize = None,
@@ -244,6 +253,8 @@ def distill(
     ] = None,
     no_labels: NoLabels = False,
     text_column: TextColumn = None,
+    image_column: ImageColumn = None,
+    encoding: Encoding = None,
     label_column: LabelColumn = None,
     eval_data: Annotated[str | None, _option("Data", "Inputs for the final check.")] = None,
     limit: Limit = None,
@@ -252,6 +263,7 @@ def distill(
     threads: Threads = None,
     revision: Revision = None,
     arch: Arch = None,
+    weights_key: WeightsKey = None,
     labels: Labels = None,
     mean: Mean = None,
     std: Std = None,
@@ -292,6 +304,8 @@ def compare(
     only_classes: OnlyClasses = False,
     no_labels: NoLabels = False,
     text_column: TextColumn = None,
+    image_column: ImageColumn = None,
+    encoding: Encoding = None,
     label_column: LabelColumn = None,
     limit: Limit = None,
     seed: Seed = None,
@@ -300,6 +314,7 @@ def compare(
     threads: Threads = None,
     revision: Revision = None,
     arch: Arch = None,
+    weights_key: WeightsKey = None,
     labels: Labels = None,
     mean: Mean = None,
     std: Std = None,
@@ -325,6 +340,8 @@ def run(
     out: Annotated[str | None, Option("--out", "-o", help="A .csv, .jsonl or .npy file.")] = None,
     top: Annotated[int, Option(help="How many classes to give for each input.")] = 1,
     text_column: TextColumn = None,
+    image_column: ImageColumn = None,
+    encoding: Encoding = None,
     runtime: Annotated[str | None, _option("Speed", "Only openvino, onnxruntime or pytorch.")] = None,
     effort: Annotated[
         float | None, _option("Speed", "If it escalates: under 1 is faster, over 1 is safer.")
@@ -334,6 +351,7 @@ def run(
     threads: Threads = None,
     revision: Revision = None,
     arch: Arch = None,
+    weights_key: WeightsKey = None,
     labels: Labels = None,
     mean: Mean = None,
     std: Std = None,

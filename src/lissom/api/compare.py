@@ -15,7 +15,7 @@ from lissom.data import splits
 from lissom.data.batch import Batch
 from lissom.data.labels import UNLABELLED, Classes, match_labels, present
 from lissom.data.pool import Reader, nothing_readable
-from lissom.data.sources import Example
+from lissom.data.sources import Example, TableOptions, source_for
 from lissom.errors import ModelError, OptionError, some
 from lissom.families.convert import convert
 from lissom.families.original import Opaque
@@ -26,7 +26,7 @@ from lissom.report import pages, text
 from lissom.results import Estimate, Quality
 from lissom.runtime import atomic
 from lissom.runtime.backends import Program, Runner
-from lissom.runtime.model import Answer, Model, source_for
+from lissom.runtime.model import Answer, Model
 from lissom.runtime.timing import MOST_TIMED, summarise, time_in_turns, timing_batches
 from lissom.runtime.workload import Workload
 
@@ -61,6 +61,8 @@ def compare(
     only_classes: bool = False,
     no_labels: bool = False,
     text_column: str | None = None,
+    image_column: str | None = None,
+    encoding: str | None = None,
     label_column: str | None = None,
     limit: int | None = None,
     seed: int = 0,
@@ -104,7 +106,9 @@ def compare(
                 f"{name} does not take and give what {names[0]} does; compare models of one task"
             )
 
-    examples = source_for(first.preprocessing, text_column, label_column, labels=not no_labels).read(data)
+    reading = TableOptions(text_column, image_column, label_column, encoding)
+    source = source_for(first.preprocessing, reading, task=task, classes=first.classes, labels=not no_labels)
+    examples = source.read(data)
     classes, labels = match_labels(task, first.classes, [example.label for example in examples])
     allowed = present(task, labels) if only_classes else None
     rows = np.sort(splits.draw(labels, limit, seed))

@@ -13,6 +13,7 @@ from torch import nn
 
 from lissom.api.load import Overrides, PathLike
 from lissom.api.parties import check_compatible, open_student, open_teacher
+from lissom.data.sources import TableOptions
 from lissom.distilling import checkpoint
 from lissom.distilling.course import Intake
 from lissom.distilling.plan import Wishes
@@ -80,6 +81,8 @@ def distill(
     eval_data: object | None = None,
     no_labels: bool = False,
     text_column: str | None = None,
+    image_column: str | None = None,
+    encoding: str | None = None,
     label_column: str | None = None,
     limit: int | None = None,
     batch_size: int | None = None,
@@ -126,7 +129,13 @@ def distill(
             # Two language models must read the very same tokens.
             sides = master.preprocessing, master.preprocessing if pupil.decoder else pupil.preprocessing
             course = Intake(
-                *sides, text_column, label_column, not no_labels, limit, batch_size, seed, workload.threads
+                *sides,
+                TableOptions(text_column, image_column, label_column, encoding),
+                not no_labels,
+                limit,
+                batch_size,
+                seed,
+                workload.threads,
             ).course(data, eval_data)
             session = Session(
                 master, pupil, course, wishes, not no_labels, crew, seed, workload.device, announce

@@ -20,6 +20,7 @@ from lissom.api.subjects import Reading, encoder_subject, find_language_model, r
 from lissom.api.tables import write_table
 from lissom.data import hub
 from lissom.data.pool import Preprocessing
+from lissom.data.sources import TableOptions, source_for
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import OptionError
 from lissom.inspection import views
@@ -32,7 +33,6 @@ from lissom.report.inspect_page import main_figures
 from lissom.report.progress import showing_progress
 from lissom.runtime import atomic, folder
 from lissom.runtime.backends import precision_name
-from lissom.runtime.model import source_for
 from lissom.runtime.workload import Workload, torch_threads, versions
 from lissom.training.crew import joined
 
@@ -51,6 +51,8 @@ def inspect(
     exact: bool = False,
     no_attention: bool = False,
     text_column: str | None = None,
+    image_column: str | None = None,
+    encoding: str | None = None,
     limit: int | None = None,
     seed: int = 0,
     batch_size: int = 8,
@@ -83,7 +85,7 @@ def inspect(
     def read(preprocessing: Preprocessing) -> list[Dataset]:
         if text and not isinstance(preprocessing, TextPreprocessing):
             raise OptionError("--text is for models of text, and this one takes photos")
-        source = source_for(preprocessing, text_column, None)
+        source = source_for(preprocessing, TableOptions(text_column, image_column, None, encoding))
         return [Dataset.drawn(name, source.read(one), limit, seed) for name, one in named.items()]
 
     with (

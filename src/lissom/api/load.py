@@ -32,6 +32,7 @@ class Overrides:
 
     revision: str | None = None
     arch: str | None = None
+    weights_key: str | None = None
     labels: PathLike | Sequence[str] | None = None
     output: str | None = None
     mean: Sequence[float] | None = None
@@ -127,7 +128,14 @@ def open_original(model: object, overrides: Overrides, any_head: bool = False) -
         )
     from lissom.families.loading import Loader  # slow to import, and a slimmed model does not need it
 
-    loader = Loader(overrides.revision, overrides.arch, overrides.tokenizer, overrides.prompt, any_head)
+    loader = Loader(
+        overrides.revision,
+        overrides.arch,
+        overrides.tokenizer,
+        overrides.prompt,
+        any_head,
+        overrides.weights_key,
+    )
     return overrides.applied_to(loader.load(model))
 
 
@@ -145,7 +153,7 @@ def load(
 
     `runtime` limits the choice to "openvino", "onnxruntime" or "pytorch". If the model escalates, an `effort`
     below 1 trades quality for speed, and one above 1 the reverse. `overrides` are `revision`,
-    `arch`, `labels` and `output`; for photos `mean`, `std`, `resize`, `fit` and `interpolation`; and for
+    `arch`, `weights_key`, `labels` and `output`; for photos `mean`, `std`, `resize`, `fit` and `interpolation`; and for
     text `tokenizer`, `prompt` and `max_length`.
     """
     options = Overrides.of(overrides)

@@ -1,11 +1,9 @@
 """`run`: a model's answers for some inputs."""
 
 import math
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import compress, islice
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -14,13 +12,12 @@ from scipy import special
 
 from lissom.api.load import PathLike, load
 from lissom.api.tables import TABLE_SUFFIXES, checked_target, write_csv, write_lines
-from lissom.data import hub, text_files
-from lissom.data.sources import Example
+from lissom.data.sources import Example, TableOptions, is_literal_text, source_for
 from lissom.errors import OptionError
 from lissom.report.text import for_terminal
 from lissom.results import Task
 from lissom.runtime import atomic
-from lissom.runtime.model import Answer, Model, source_for
+from lissom.runtime.model import Answer, Model
 
 _ROWS_A_PART, _VALUES_A_PART = 4096, 4_000_000
 
@@ -31,6 +28,8 @@ def run(
     out: PathLike | None = None,
     top: int = 1,
     text_column: str | None = None,
+    image_column: str | None = None,
+    encoding: str | None = None,
     **options: Any,
 ) -> pd.DataFrame:
     """A row for each photo or text in `inputs`: the `input`, its answer, and an `error` if it is unreadable.
@@ -39,7 +38,16 @@ def run(
     follow. `out` is a .csv or .jsonl file for the table, or a .npy file for the raw outputs (inputs, ...),
     NaN where an input failed. `options` are as for `load`.
     """
-    parts = run_in_parts(model, *inputs, out=out, top=top, text_column=text_column, **options)
+    parts = run_in_parts(
+        model,
+        *inputs,
+        out=out,
+        top=top,
+        text_column=text_column,
+        image_column=image_column,
+        encoding=encoding,
+        **options,
+    )
     return pd.concat(list(parts), ignore_index=True)
 
 
@@ -49,6 +57,8 @@ def run_in_parts(
     out: PathLike | None = None,
     top: int = 1,
     text_column: str | None = None,
+    image_column: str | None = None,
+    encoding: str | None = None,
     terminal: BinaryIO | None = None,
     **options: Any,
 ) -> Iterator[pd.DataFrame]:
@@ -59,11 +69,12 @@ def run_in_parts(
     loaded, suffix = load(model, **options), target.suffix.lower() if target else ".csv"
     if loaded.task == "tokens" and suffix != ".npy":
         raise OptionError("patch features do not fit in a table; write them with -o FILE.npy")
-    source = source_for(loaded.preprocessing, text_column, None, whole=True)
+    reading = TableOptions(text_column, image_column, None, encoding)
+    source = source_for(loaded.preprocessing, reading, task=loaded.task, classes=loaded.classes, whole=True)
     examples = [
         example
         for data in inputs
-        for example in source.read([data] if loaded.is_text and _is_text(data) else data)
+        for example in source.read([data] if loaded.is_text and is_literal_text(data) else data)
     ]
     with ExitStack() as stack:
         stream = terminal
@@ -105,15 +116,6 @@ def _answered(model: Model, examples: list[Example], top: int) -> Iterator[tuple
         table = table.drop(list(errors)).reindex(table.index)
         table.insert(0, "input", names)
         yield table.assign(error=pd.Series(errors, dtype="str")), outputs
-
-
-def _is_text(data: object) -> bool:
-    """Whether this is a text itself. One that looks like a file's name is taken for one, even if mistyped."""
-    if not isinstance(data, str) or (hub.is_hub(data) and " " not in data) or os.path.exists(data):  # noqa: PTH110 - Path.exists fails on a long text
-        return False
-    return (
-        " " in data or Path(data).suffix.lower() not in text_files.TEXT_SUFFIXES | text_files.TABLE_SUFFIXES
-    )
 
 
 def _columns(task: Task, outputs: np.ndarray, names: list[str], top: int) -> dict[str, Any]:

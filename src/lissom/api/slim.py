@@ -11,6 +11,7 @@ from lissom.api.load import LoadedModel, Overrides, PathLike, open_original
 from lissom.api.result import Files, Result, new_files
 from lissom.api.subjects import Reading, find_language_model, refuse_given
 from lissom.data.images import ImagePreprocessing
+from lissom.data.sources import TableOptions, source_for
 from lissom.errors import OptionError
 from lissom.nn import PatchSpec
 from lissom.nn.survivors import surviving_patches
@@ -18,7 +19,7 @@ from lissom.report import figures, pages, text
 from lissom.report.progress import showing_progress
 from lissom.results import Summary
 from lissom.runtime import atomic, folder
-from lissom.runtime.model import Model, source_for
+from lissom.runtime.model import Model
 from lissom.runtime.workload import Workload, torch_threads
 from lissom.slimming import account, pipeline
 from lissom.slimming.causal import search as causal
@@ -64,6 +65,8 @@ def slim(
     only_classes: bool = False,
     no_labels: bool = False,
     text_column: str | None = None,
+    image_column: str | None = None,
+    encoding: str | None = None,
     label_column: str | None = None,
     eval_data: object | None = None,
     limit: int | None = None,
@@ -106,6 +109,7 @@ def slim(
     if only_classes and no_labels:
         raise OptionError("--only-classes reads the classes from the labels; drop it or --no-labels")
     reading, stated = Reading(precision, no_special_tokens, chat_template), Overrides.of(overrides)
+    table = TableOptions(text_column, image_column, label_column, encoding)
     target, replay = (None if path is None else Path(path).expanduser() for path in (out, plan))
     options = asdict(request) | asdict(workload) | {"only_classes": only_classes, "no_labels": no_labels}
     options |= {"limit": limit, "minutes": minutes, "levers": sorted(allowed.chosen)}
@@ -123,9 +127,7 @@ def slim(
         if target:
             atomic.check_replaceable(target, slim_language.own_files)
         documents, replayed = reading.documents(language, stated), replay and causal.read_plan(replay)
-        examples, set_aside = source_for(documents, text_column, None, labels=False).read_with_check(
-            data, eval_data
-        )
+        examples, set_aside = source_for(documents, table, labels=False).read_with_check(data, eval_data)
         options["seed"] = seed if seed is not None else replayed.seed if replayed else 0
         texts = read_texts(examples, set_aside, documents, limit, options["seed"], workload.threads)
         rise = None if speedup or size else causal.DEFAULT_RISE if max_drop is None else max_drop
@@ -141,7 +143,13 @@ def slim(
             atomic.check_replaceable(target, folder.own_files)
         original = open_original(model, stated)
         usable = allowed.for_model(original.spec, request.by_quality)
-        source = source_for(original.preprocessing, text_column, label_column, labels=not no_labels)
+        source = source_for(
+            original.preprocessing,
+            table,
+            task=original.signature.task,
+            classes=original.classes,
+            labels=not no_labels,
+        )
         examples, set_aside = source.read_with_check(data, eval_data)
         for name in request.protect if original.classes else ():
             original.classes.find(name)

@@ -15,9 +15,12 @@ from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from lissom.data import folders, hub, text_files
-from lissom.data.labels import NO_CLASS
+from lissom.data.labels import NO_CLASS, Classes
+from lissom.data.tensors import TensorPreprocessing
 from lissom.data.text_files import Columns
-from lissom.errors import DataError, UnreadableError, legible, some
+from lissom.data.texts import TextPreprocessing
+from lissom.errors import DataError, OptionError, UnreadableError, legible, some
+from lissom.results import Task
 
 Label = str | int | None
 
@@ -31,6 +34,16 @@ class Example(NamedTuple):
     name: str
     fetch: Callable[[], object]  # gives a path, a picture, a text or a tensor; or why there is none
     label: Label
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    """What the user says about the tables and text files in DATA."""
+
+    text_column: str | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    encoding: str | None = None
 
 
 @dataclass(frozen=True)
@@ -212,6 +225,34 @@ class Source:
         return (
             None if classes is None or getattr(dataset, "target_transform", None) else list(map(str, classes))
         )
+
+
+def source_for(
+    preprocessing: object,
+    table: TableOptions | None = None,
+    *,
+    task: Task | None = None,
+    classes: Classes | None = None,
+    whole: bool = False,
+    labels: bool = True,
+) -> Source:
+    """A reader of DATA for a model with this preprocessing and, if they are known, this task and classes."""
+    is_text, table = isinstance(preprocessing, TextPreprocessing), table or TableOptions()
+    if not is_text and (table.text_column or table.label_column):
+        raise OptionError(
+            "--text-column and --label-column are for models of text, and this one takes photos"
+        )
+    columns = Columns(table.text_column, table.label_column) if is_text else None
+    return Source(columns, whole, labels, isinstance(preprocessing, TensorPreprocessing))
+
+
+def is_literal_text(data: object) -> bool:
+    """Whether this is a text itself. One that looks like a file's name is taken for one, even if mistyped."""
+    if not isinstance(data, str) or (hub.is_hub(data) and " " not in data) or os.path.exists(data):  # noqa: PTH110 - Path.exists fails on a long text
+        return False
+    return (
+        " " in data or Path(data).suffix.lower() not in text_files.TEXT_SUFFIXES | text_files.TABLE_SUFFIXES
+    )
 
 
 def _held(item: object, index: int, label: Label) -> Example:

@@ -14,12 +14,11 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 from lissom.data import folders, splits
 from lissom.data.documents import DocumentPreprocessing
 from lissom.data.pool import Preprocessing
-from lissom.data.sources import Source
+from lissom.data.sources import Source, TableOptions, source_for
 from lissom.distilling.feeds import Decoded, Feed, Indexed, Tensors
 from lissom.distilling.loaders import Fixed, Loaded
 from lissom.errors import DataError, OptionError
 from lissom.results import DataUse
-from lissom.runtime.model import source_for
 
 MIN_INPUTS = 10
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.08, 1000
@@ -42,8 +41,7 @@ class Intake:
 
     teacher: Preprocessing | None
     student: Preprocessing | None
-    text_column: str | None
-    label_column: str | None
+    table: TableOptions
     labels: bool
     limit: int | None
     batch_size: int | None
@@ -70,7 +68,7 @@ class Intake:
             raise DataError(
                 "neither model states how to read photos or texts; give tensors, or a loader of them"
             )
-        source = source_for(stated, self.text_column, self.label_column, whole=True, labels=self.labels)
+        source = source_for(stated, self.table, whole=True, labels=self.labels)
         if isinstance(data, str | os.PathLike):
             source = replace(source, whole=False)
         examples = source.read(data)

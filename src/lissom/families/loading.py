@@ -31,6 +31,7 @@ class Loader:
     tokenizer: Any = None  # a name, a folder or a loaded one
     prompt: str | None = None
     any_head: bool = False  # whether a text encoder with a head that is not supported is taken without it
+    weights_key: str | None = None  # which of a checkpoint's several sets of weights
 
     def load(self, model: object) -> Original:
         """Loads a Hub or timm name, a folder or a weights file, or copies a loaded model."""

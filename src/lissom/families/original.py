@@ -37,6 +37,7 @@ class Original:
     classes: Classes  # none for an embedder
     scouts: tuple[Encoder, ...] = ()  # of a slimmed model: the stages that answer before this one
     uncut: EncoderSpec | None = None  # and what it was slimmed from
+    notes: tuple[str, ...] = ()  # choices that the loader made, which the user should know of
 
     @property
     def is_adaptive(self) -> bool:

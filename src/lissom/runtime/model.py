@@ -17,9 +17,7 @@ from lissom.data.batch import Batch, batch_size
 from lissom.data.images import ImagePreprocessing
 from lissom.data.labels import Classes
 from lissom.data.pool import Preprocessing, windows
-from lissom.data.sources import Example, Source
-from lissom.data.tensors import TensorPreprocessing
-from lissom.data.text_files import Columns
+from lissom.data.sources import Example, source_for
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import DataError, ModelError, OptionError, UnreadableError
 from lissom.families.anatomy import Upstream, of_encoder
@@ -105,7 +103,7 @@ class Model:
     def examples_of(self, inputs: object, labels: bool = False) -> list[Example]:
         """For a model of text, a string is a text."""
         one_text = isinstance(inputs, str) and self.is_text
-        return source_for(self.preprocessing, None, None, whole=not labels).read(
+        return source_for(self.preprocessing, task=self.task, classes=self.classes, whole=not labels).read(
             [inputs] if one_text else inputs
         )
 
@@ -163,21 +161,6 @@ class Model:
                 outputs.update(zip(rows, self.runner(batch).numpy(force=True), strict=True))
             for row, item in window.items():
                 yield Answer(outputs[row], preprocessing.truncates(item)) if row in outputs else item
-
-
-def source_for(
-    preprocessing: Preprocessing, text_column: str | None, label_column: str | None, **options: bool
-) -> Source:
-    is_text = isinstance(preprocessing, TextPreprocessing)
-    if not is_text and (text_column or label_column):
-        raise OptionError(
-            "--text-column and --label-column are for models of text, and this one takes photos"
-        )
-    return Source(
-        Columns(text_column, label_column) if is_text else None,
-        tensors=isinstance(preprocessing, TensorPreprocessing),
-        **options,
-    )
 
 
 def in_pytorch(original: Original, workload: Workload) -> Model:
