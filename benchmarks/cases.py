@@ -151,6 +151,7 @@ CASES = {
     "swin": Case(
         "microsoft/swin-tiny-patch4-window7-224", "dogs/train", ("--only-classes",), imagenet_accuracy
     ),
+    "resnet50": Case("timm/resnet50.a1_in1k", "dogs/train", ("--only-classes",), imagenet_accuracy),
     "vit-base": Case("google/vit-base-patch16-224", "dogs/train", ("--only-classes",), imagenet_accuracy),
     "dinov2-base": Case("facebook/dinov2-base", "flowers/train", (), neighbour_accuracy),
     "sst2": Case(

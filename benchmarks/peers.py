@@ -54,11 +54,12 @@ def _openvino(
         shapes = {name: [-1, -1] if x.ndim == 2 else [-1, *x.shape[1:]] for name, x in calibration[0].items()}
         converted = openvino.convert_model(model, example_input=_tensors(calibration[0]), input=shapes)
         openvino.save_model(converted, files["OpenVINO"], compress_to_fp16=False)
+        attends = any(isinstance(part, torch.nn.LayerNorm) for part in model.modules())
         quantised = nncf.quantize(
             converted,
             nncf.Dataset(calibration),
             subset_size=len(calibration),
-            model_type=nncf.ModelType.TRANSFORMER,
+            model_type=nncf.ModelType.TRANSFORMER if attends else None,
         )
         openvino.save_model(quantised, files["OpenVINO, NNCF int8"], compress_to_fp16=False)
 

@@ -1,11 +1,11 @@
 """The commands. Each is a thin shell over the function of the same name."""
 
 import re
+import signal
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +13,7 @@ from typer import Argument, Option
 
 import lissom
 from lissom.errors import LissomError, OptionError, first_line
+from lissom.runtime.interrupts import STOP_SIGNALS
 
 # How allocators, oneDNN and Python's threads each say it.
 _NO_MEMORY = r"(?i)memory|bad_alloc|could not create a primitive$|can't start new thread"
@@ -91,12 +92,12 @@ def _keywords(context: typer.Context) -> Iterator[dict[str, Any]]:
         raise typer.Exit(2) from None
 
 
-def _show(result: object, folder: str) -> None:
+def _show(result: object) -> None:
     from lissom.report.text import with_report
 
     # Of several processes, only the first has a result.
     if result is not None:
-        print(with_report(result, Path(folder)))
+        print(with_report(result))
 
 
 def _numbers(name: str, text: str) -> list[float]:
@@ -171,7 +172,7 @@ def slim(
 ) -> None:
     """Make a model faster, within a quality budget. Ctrl-C saves the best one so far."""
     with _keywords(context) as keywords:
-        _show(lissom.slim(**keywords), out)
+        _show(lissom.slim(**keywords))
 
 
 @app.command()
@@ -223,7 +224,7 @@ def inspect(
 ) -> None:
     """Show what each attention head does, and what a mixture of experts routes where."""
     with _keywords(context) as keywords:
-        _show(lissom.inspect(keywords.pop("model"), *keywords.pop("data", ()), **keywords), out)
+        _show(lissom.inspect(keywords.pop("model"), *keywords.pop("data", ()), **keywords))
 
 
 @app.command()
@@ -281,7 +282,7 @@ def distill(
     Run it again to resume. Model options are the teacher's.
     """
     with _keywords(context) as keywords:
-        _show(lissom.distill(**keywords), out)
+        _show(lissom.distill(**keywords))
 
 
 @app.command()
@@ -292,7 +293,7 @@ def demo(
 ) -> None:
     """Slim a sentence embedder and inspect an image model, with nothing to supply, within five minutes."""
     with _keywords(context) as keywords:
-        _show(lissom.demo(**keywords), out)
+        _show(lissom.demo(**keywords))
 
 
 @app.command()
@@ -400,6 +401,10 @@ def tune(
 def main() -> None:
     # Pillow warns of photos that are well within lissom's own limit.
     warnings.filterwarnings("ignore", "Image size .* exceeds limit")
+    # A scheduler's stop, or a closed terminal, then keeps work and clears up as Ctrl-C does.
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
     try:
         sys.exit(app(standalone_mode=False))
     except typer.Abort:

@@ -1,7 +1,9 @@
 """Plain result types. Scores are in points, from 0 to 100; times are milliseconds an input."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+import os
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 from lissom.errors import some
 
@@ -157,9 +159,8 @@ class DataUse:
     def notes(self, preprocessing: object) -> list[str]:
         notes = []
         if self.unreadable:
-            notes.append(
-                f"Left out {len(self.unreadable)} that could not be read: {some(self.unreadable, 3)}."
-            )
+            notes.append(f"Left out {len(self.unreadable)} that could not be read.")
+            notes.append(f"Could not be read: {some(self.unreadable, 3)}.")
         if self.duplicates:
             notes.append(f"Left out {self.duplicates} exact duplicate(s).")
         if self.truncated:
@@ -167,30 +168,78 @@ class DataUse:
         return notes
 
 
-@dataclass(frozen=True)
+def public_name(name: str, revision: str | None) -> str:
+    """A model's name on the Hub. Any other name may be a path on the user's machine."""
+    return name if revision and not os.path.lexists(os.path.expanduser(name)) else "a local model"  # noqa: PTH111
+
+
+@dataclass(frozen=True, kw_only=True)
 class Summary:
-    """All that `slim` found: the content of `summary.json`."""
+    """What every run that makes a model reports. `summary.json` holds it `without_examples`."""
 
     model: str
     revision: str | None
+    quality: "Quality | Fluency"
+    preprocessing: str
+    data: DataUse
+    notes: list[str]
+    options: dict[str, Any]
+    seconds: float
+
+    @property
+    def _data_classes(self) -> Collection[str]:
+        """Classes that the user's data names, and not the model: an embedder's."""
+        own = self.quality
+        return (
+            [row.name for row in own.classes]
+            if isinstance(own, Quality) and "neighbour" in own.measure
+            else []
+        )
+
+    def without_examples(self) -> Self:
+        """With none of the user's inputs, their names or labels, and no path."""
+        quality, private = self.quality, [repr(name) for name in (*self.data.unreadable, *self._data_classes)]
+        if isinstance(quality, Quality) and self._data_classes:
+            rows = [replace(row, name=f"#{place}") for place, row in enumerate(quality.classes)]
+            quality = replace(quality, classes=rows)
+        return replace(
+            self,
+            model=public_name(self.model, self.revision),
+            quality=quality,
+            data=replace(
+                self.data, unreadable={f"#{place}": "" for place in range(len(self.data.unreadable))}
+            ),
+            notes=[note for note in self.notes if not any(name in note for name in private)],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderSummary(Summary):
+    """Of `slim`, for a classifier or an embedder."""
+
+    quality: Quality
     task: Task
     text: bool
     goal: str
     description: str
-    quality: Quality
     speed: Speed
     parameters: tuple[int, int]
-    preprocessing: str
-    data: DataUse
     unchecked_classes: list[str]
-    notes: list[str]
     layers: list[LayerUse]
     gains: list[Gain]
     attempts: list[Attempt]
     changes: list[Change]
     adaptation: Adaptation | None
-    options: dict[str, Any]
-    seconds: float
+
+    @property
+    def _data_classes(self) -> Collection[str]:
+        return [*super()._data_classes, *self.unchecked_classes] if self.task == "embedding" else []
+
+    def without_examples(self) -> Self:
+        public = replace(super().without_examples(), changes=[Change("", None, "", "")] * len(self.changes))
+        if self.task == "embedding":
+            return replace(public, unchecked_classes=[], options=self.options | {"protect": []})
+        return public
 
 
 @dataclass(frozen=True)
@@ -246,27 +295,23 @@ class LanguageAttempt:
     role: Literal["chosen", "failed the final check", "tried"] = "tried"
 
 
-@dataclass(frozen=True)
-class LanguageSummary:
-    """All that `slim` found for a language model: the content of `summary.json`."""
+@dataclass(frozen=True, kw_only=True)
+class LanguageSummary(Summary):
+    """Of `slim`, for a language model."""
 
-    model: str
-    revision: str | None
+    quality: Fluency
     goal: str
     description: str
-    quality: Fluency
     speed: LanguageSpeed
     parameters: tuple[int, int]
-    preprocessing: str
-    data: DataUse
-    notes: list[str]
     attempts: list[LanguageAttempt]
     generations: list[Generation]
     plan: dict[str, Any]
     kept: dict[str, list[int]]  # original indices, by such names as "layers" and "3.experts"
     provenance: dict[str, Any]
-    options: dict[str, Any]
-    seconds: float
+
+    def without_examples(self) -> Self:
+        return replace(super().without_examples(), generations=[])
 
 
 @dataclass(frozen=True)
@@ -286,6 +331,7 @@ class Contender:
     """The teacher or the student."""
 
     name: str
+    revision: str | None
     score: float
     parameters: int
     weight_bytes: int
@@ -294,19 +340,22 @@ class Contender:
     inputs_a_second: float  # in batches
 
 
-@dataclass(frozen=True)
-class DistilSummary:
-    """All that `distill` found: the content of `summary.json`."""
+@dataclass(frozen=True, kw_only=True)
+class DistilSummary(Summary):
+    """Of `distill`. Its `model` is the student."""
 
     teacher: Contender
     student: Contender
     student_in_pytorch: Contender
-    quality: Quality | Fluency
     epochs: list[Epoch]
     best_epoch: int
     machine: str
-    preprocessing: str
-    data: DataUse
-    notes: list[str]
-    options: dict[str, Any]
-    seconds: float
+
+    def without_examples(self) -> Self:
+        teacher, student, in_pytorch = (
+            replace(one, name=public_name(one.name, one.revision))
+            for one in (self.teacher, self.student, self.student_in_pytorch)
+        )
+        return replace(
+            super().without_examples(), teacher=teacher, student=student, student_in_pytorch=in_pytorch
+        )

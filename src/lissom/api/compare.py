@@ -10,7 +10,8 @@ import pandas as pd
 import torch
 
 from lissom.api.load import PathLike, is_lissoms, load
-from lissom.api.tables import TABLE_SUFFIXES, checked_target, write_table
+from lissom.api.outputs import Inputs, checked_file
+from lissom.api.tables import TABLE_SUFFIXES, write_table
 from lissom.data import splits
 from lissom.data.batch import Batch
 from lissom.data.labels import UNLABELLED, Classes, match_labels, present
@@ -82,7 +83,8 @@ def compare(
         raise OptionError("give at least two models to compare")
     if (limit is not None and limit < 1) or seed < 0:
         raise OptionError("--limit must be above zero, and --seed must not be negative")
-    target = None if out is None else checked_target(out, (*TABLE_SUFFIXES, ".html"))
+    read = Inputs.of([*models, *overrides.values()], [data])
+    target = None if out is None else checked_file(out, (*TABLE_SUFFIXES, ".html"), read)
     workload = Workload.of(batch_size, threads, device)
     loaded = [
         load(

@@ -11,9 +11,10 @@ from PIL import Image, ImageDraw
 
 from lissom.api.inspect import inspect
 from lissom.api.load import PathLike
-from lissom.api.slim import SlimResult, slim
+from lissom.api.outputs import Inputs, checked_folder
+from lissom.api.result import ModelResult
+from lissom.api.slim import slim
 from lissom.report import text
-from lissom.runtime import atomic, folder
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 IMAGE_MODEL = "facebook/dinov2-small"
@@ -55,11 +56,10 @@ def drawn_picture() -> Image.Image:
     return picture
 
 
-def demo(out: PathLike = "lissom-demo") -> SlimResult:
+def demo(out: PathLike = "lissom-demo") -> ModelResult:
     """Inspects an image model into `out`-inspect and prints that; then slims an embedder into `out`."""
-    target = Path(out).expanduser()
-    atomic.check_replaceable(target, folder.own_files)
+    target = checked_folder(out, "slimmed model", Inputs())
     beside = target.with_name(f"{target.name}-inspect")
     inspection = inspect(IMAGE_MODEL, {"A drawn picture": drawn_picture()}, out=beside)
-    print(text.with_report(inspection, beside), end="\n\n", flush=True)
+    print(text.with_report(inspection), end="\n\n", flush=True)
     return slim(EMBEDDER, docstring_summaries(), out=out, minutes=4.3)

@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from lissom.api.load import Overrides, PathLike
+from lissom.api.outputs import Inputs, checked_folder
 from lissom.api.parties import check_compatible, open_student, open_teacher
 from lissom.data.sources import TableOptions
 from lissom.distilling import checkpoint
@@ -22,47 +22,27 @@ from lissom.distilling.session import Session
 from lissom.errors import OptionError
 from lissom.report.progress import log_epoch, showing_progress
 from lissom.results import Epoch
-from lissom.runtime import atomic, folder
+from lissom.runtime.interrupts import Interrupts
 from lissom.runtime.workload import Workload, torch_threads
 from lissom.training.crew import joined
 
 if TYPE_CHECKING:
-    from lissom.api.result import Result
-
-KIND = "student"
-own_files = partial(folder.listed_files, KIND)
+    from lissom.api.result import ModelResult
 
 
 class DistilResult:
-    """`student` is the trained module.
+    """`student` is the trained module. All else is a `ModelResult`'s, made when it is first asked for."""
 
-    It is saved, loaded again and checked when anything else is asked for.
-    """
-
-    def __init__(self, student: nn.Module, finish: Callable[[], tuple[Any, "Result"]]) -> None:
+    def __init__(self, student: nn.Module, finish: Callable[[], "ModelResult"]) -> None:
         self.student, self._finish = student, cache(finish)
 
-    @property
-    def model(self) -> Any:
-        """The saved student, on its fastest runtime."""
-        return self._finish()[0]
-
-    @property
-    def summary(self) -> dict[str, Any]:
-        return self._finish()[1].summary
-
-    @property
-    def html(self) -> str:
-        return self._finish()[1].html
-
-    def save(self, directory: PathLike) -> Path:
-        return self._finish()[1].save(directory)
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") and name != "_repr_html_":
+            raise AttributeError(name)
+        return getattr(self._finish(), name)
 
     def __repr__(self) -> str:
-        return repr(self._finish()[1])
-
-    def _repr_html_(self) -> str:
-        return self._finish()[1]._repr_html_()
+        return repr(self._finish())
 
 
 def distill(
@@ -109,11 +89,11 @@ def distill(
     stated, workload, started = Overrides.of(overrides), Workload.of(None, threads, device), time.monotonic()
     if min(1 if limit is None else limit, 1 if batch_size is None else batch_size) < 1 or seed < 0:
         raise OptionError("--limit and --batch-size must be above zero, and --seed must not be negative")
-    if target := None if out is None else Path(out).expanduser():
-        atomic.check_replaceable(target, own_files)
+    inputs = Inputs.of([teacher, student, *overrides.values()], [data, eval_data])
+    target = None if out is None else checked_folder(out, "student", inputs)
     home = next(student.parameters(), torch.zeros(0)).device if isinstance(student, nn.Module) else None
 
-    with joined(workload.device) as crew, torch_threads(workload.threads):
+    with Interrupts() as interrupts, joined(workload.device) as crew, torch_threads(workload.threads):
         workload, loud = replace(workload, device=crew.device(workload.device)), crew.leads and not quiet
 
         def report(epoch: Epoch, seconds_left: float) -> None:
@@ -121,43 +101,47 @@ def distill(
                 log_epoch(epoch, seconds_left)
 
         with showing_progress(loud, chatty=False) as announce, own_randomness(seed, workload.device):
-            announce("Loading the models")
-            master = open_teacher(teacher, stated, workload.device)
-            pupil = open_student(student, stated.tokenizer, workload.device)
-            check_compatible(master, pupil)
-            announce("Reading the data")
-            # Two language models must read the very same tokens.
-            sides = master.preprocessing, master.preprocessing if pupil.decoder else pupil.preprocessing
-            course = Intake(
-                *sides,
-                TableOptions(text_column, image_column, label_column, encoding),
-                not no_labels,
-                limit,
-                batch_size,
-                seed,
-                workload.threads,
-            ).course(data, eval_data)
+            with interrupts.allowed():
+                announce("Loading the models")
+                master = open_teacher(teacher, stated, workload.device)
+                pupil = open_student(student, stated.tokenizer, workload.device)
+                check_compatible(master, pupil)
+                announce("Reading the data")
+                # Two language models must read the very same tokens.
+                sides = master.preprocessing, master.preprocessing if pupil.decoder else pupil.preprocessing
+                table = TableOptions(text_column, image_column, label_column, encoding)
+                course = Intake(
+                    *sides, table, not no_labels, limit, batch_size, seed, workload.threads
+                ).course(data, eval_data)
             session = Session(
                 master, pupil, course, wishes, not no_labels, crew, seed, workload.device, announce
             )
-            trained = session.run(target and checkpoint.path_for(target), report)
+            trained = session.run(
+                target and checkpoint.path_for(target), report, lambda: bool(interrupts.received)
+            )
             if not crew.leads:
                 return None  # type: ignore[return-value]
-    own, seconds = trained.student, time.monotonic() - started
-    module = own.root if pupil.module is own.module else own.module
-    if isinstance(student, nn.Module):
-        # The user may change their module before asking for the saved one.
-        trained = replace(trained, student=copy.deepcopy(own))
-        student.to(home)
+        own, seconds = trained.student, time.monotonic() - started
+        module = own.root if pupil.module is own.module else own.module
+        if isinstance(student, nn.Module):
+            # The user may change their module before asking for the saved one.
+            trained = replace(trained, student=copy.deepcopy(own))
+            student.to(home)
 
-    def finish() -> tuple[Any, "Result"]:
-        from lissom.api.student import packaged  # with the exporter, runtimes and charts, which take seconds
+        def finish() -> "ModelResult":
+            from lissom.api.result import in_new_folder
+            from lissom.api.student import (
+                packaged,  # with the exporter, runtimes and charts, which take seconds
+            )
 
-        with torch_threads(workload.threads), own_randomness(seed, workload.device):
-            return packaged(trained, master, course, workload, seconds, KIND)
+            with torch_threads(workload.threads), own_randomness(seed, workload.device):
+                return in_new_folder(
+                    partial(packaged, trained, master, course, workload, seconds, inputs), target
+                )
 
-    result = DistilResult(module, finish)
-    if target:
-        result.save(target)
-        checkpoint.path_for(target).unlink(missing_ok=True)
+        result = DistilResult(module, finish)
+        if target or interrupts.ends_process:
+            result.deliver(target, interrupts)
+        if target and not trained.progress.interrupted:
+            checkpoint.path_for(target).unlink(missing_ok=True)
     return result

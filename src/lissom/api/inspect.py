@@ -13,9 +13,10 @@ from lissom.analysis.records import PROBE, Tables
 from lissom.analysis.subject import Subject
 from lissom.api.decisions import Decisions
 from lissom.api.inspect_report import dataset_record, notes_on, page_of, printed
-from lissom.api.inspection import KIND, Inspection, own_files
+from lissom.api.inspection import Inspection
 from lissom.api.load import Overrides, PathLike, load, open_original
-from lissom.api.result import new_files
+from lissom.api.outputs import Inputs, checked_folder
+from lissom.api.result import in_new_folder
 from lissom.api.subjects import Reading, encoder_subject, find_language_model, refuse_given
 from lissom.api.tables import write_table
 from lissom.data import hub
@@ -31,8 +32,8 @@ from lissom.inspection.views import Numbers
 from lissom.report import figures as report_figures
 from lissom.report.inspect_page import main_figures
 from lissom.report.progress import showing_progress
-from lissom.runtime import atomic, folder
 from lissom.runtime.backends import precision_name
+from lissom.runtime.interrupts import Interrupts
 from lissom.runtime.workload import Workload, torch_threads, versions
 from lissom.training.crew import joined
 
@@ -79,8 +80,8 @@ def inspect(
         )
     if figures not in (None, "svg", "pdf"):
         raise OptionError(f"--figures is svg or pdf, not {figures!r}")
-    if out is not None:
-        atomic.check_replaceable(Path(out).expanduser(), own_files)
+    sources = Inputs.of([model, *overrides.values()], data)
+    target = None if out is None else checked_folder(out, "inspect", sources)
 
     def read(preprocessing: Preprocessing) -> list[Dataset]:
         if text and not isinstance(preprocessing, TextPreprocessing):
@@ -95,7 +96,7 @@ def inspect(
     ):
         workload = replace(workload, device=crew.device(workload.device))
         announce("Loading the model")
-        adaptive = False
+        adaptive, notes = False, list[str]()
         if language := find_language_model(model, options):
             datasets = read(documents := reading.documents(language, options))
             decoder = language.open(
@@ -108,6 +109,7 @@ def inspect(
             original = open_original(model, options, any_head=True)
             datasets, name, revision = read(original.preprocessing), original.name, original.revision
             dtype, adaptive = reading.dtype(torch.float32, workload.device), original.is_adaptive
+            notes += original.notes
             subject = encoder_subject(original, datasets[0].examples[0], dtype, workload.device)
         if not subject.mixtures and (no_attention or not subject.layers):
             raise OptionError("the model has no experts, so without attention there is nothing to inspect")
@@ -143,7 +145,7 @@ def inspect(
             "versions": versions(),
             "datasets": [dataset_record(seen) for seen in observations],
             "decisions": {title: one.headline for title, one in decided.items()},
-            "notes": notes_on(subject, observations) + [_OPEN_GATES] * adaptive,
+            "notes": notes + notes_on(subject, observations) + [_OPEN_GATES] * adaptive,
             "findings": [asdict(finding) for finding in found],
         }
         inputs = views.shown_inputs(subject, observations, every=not data)
@@ -158,16 +160,18 @@ def inspect(
             narrowed,
             [one.section(title) for title, one in decided.items()],
         )
-        with new_files() as (files, place):
-            (place / folder.REPORT).write_text(page, "utf-8")
+
+        def finish(place: Path) -> Inspection:
             for title, table in tables.items():
                 write_table(table, place / f"{title}.csv")
             for title, figure in main_figures(tables).items() if figures else ():
                 report_figures.write(figure, place / f"{title}.{figures}", str(figures))
-            summary = folder.write_listing(place, KIND, summary)
-    result = Inspection(summary, printed(summary, found), files, tables, subject, inputs[0][1])
-    if out is not None:
-        result.save(out)
+            return Inspection(
+                place, sources, summary, printed(summary, found), page, tables, subject, inputs[0][1]
+            )
+
+    with Interrupts() as interrupts:
+        (result := in_new_folder(finish, target)).deliver(target, interrupts)
     return result
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -10,7 +11,8 @@ from matplotlib.figure import Figure
 from lissom.analysis.maps import LayerMaps, Maps
 from lissom.analysis.records import MEANINGS, Route, Tables
 from lissom.analysis.subject import Subject
-from lissom.api.result import Files, Result
+from lissom.api.outputs import Inputs
+from lissom.api.result import Result
 from lissom.data.sources import Example
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import OptionError, some
@@ -20,23 +22,23 @@ from lissom.report import plots
 from lissom.report.inspect_page import main_figures
 from lissom.runtime import folder
 
-KIND = "inspect"
-own_files = partial(folder.listed_files, KIND)
-
 
 class Inspection(Result):
     """Each of `tables` is also an attribute, such as `heads`, `experts` and `differences`."""
 
     def __init__(
         self,
+        place: Path,
+        inputs: Inputs,
         summary: dict[str, Any],
-        text: str,
-        files: Files,
+        printed: str,
+        html: str,
         tables: Tables,
         subject: Subject,
         first: Example,
     ) -> None:
-        super().__init__(summary, text, files, own_files)
+        (place / folder.REPORT).write_text(html, "utf-8")
+        super().__init__(place, "inspect", inputs, summary, printed, html)
         self.tables, self._subject, self._first = tables, subject, first
 
     def __getattr__(self, name: str) -> pd.DataFrame:

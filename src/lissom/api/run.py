@@ -11,7 +11,8 @@ import pandas as pd
 from scipy import special
 
 from lissom.api.load import PathLike, load
-from lissom.api.tables import TABLE_SUFFIXES, checked_target, write_csv, write_lines
+from lissom.api.outputs import Inputs, checked_file
+from lissom.api.tables import TABLE_SUFFIXES, write_csv, write_lines
 from lissom.data.sources import Example, TableOptions, is_literal_text, source_for
 from lissom.errors import OptionError
 from lissom.report.text import for_terminal
@@ -65,7 +66,8 @@ def run_in_parts(
     """The table of `run`, some rows at a time. With no `out`, they are shown on any `terminal`, as CSV."""
     if not inputs or top < 1:
         raise OptionError("give at least one input, and a --top of at least 1")
-    target = None if out is None else checked_target(out, (*TABLE_SUFFIXES, ".npy"))
+    read = Inputs.of([model, *options.values()], inputs)
+    target = None if out is None else checked_file(out, (*TABLE_SUFFIXES, ".npy"), read)
     loaded, suffix = load(model, **options), target.suffix.lower() if target else ".csv"
     if loaded.task == "tokens" and suffix != ".npy":
         raise OptionError("patch features do not fit in a table; write them with -o FILE.npy")

@@ -1,27 +1,27 @@
 """`slim`: make a model faster, within a budget."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lissom.api import slim_language
 from lissom.api.load import LoadedModel, Overrides, PathLike, open_original
-from lissom.api.result import Files, Result, new_files
+from lissom.api.outputs import Inputs, checked_folder
+from lissom.api.result import ModelResult, in_new_folder
 from lissom.api.subjects import Reading, find_language_model, refuse_given
 from lissom.data.images import ImagePreprocessing
 from lissom.data.sources import TableOptions, source_for
 from lissom.errors import OptionError
 from lissom.nn import PatchSpec
 from lissom.nn.survivors import surviving_patches
-from lissom.report import figures, pages, text
+from lissom.report import figures, pages
 from lissom.report.progress import showing_progress
-from lissom.results import Summary
-from lissom.runtime import atomic, folder
-from lissom.runtime.model import Model
+from lissom.runtime.interrupts import Interrupts
 from lissom.runtime.workload import Workload, torch_threads
 from lissom.slimming import account, pipeline
+from lissom.slimming.causal import pipeline as causal_pipeline
 from lissom.slimming.causal import search as causal
 from lissom.slimming.causal.corpus import read_texts
 from lissom.slimming.clock import Clock
@@ -38,14 +38,6 @@ if TYPE_CHECKING:
 _SAMPLE_PHOTOS = 4
 # Starting Python and importing PyTorch come before this module can look at a clock.
 _START_UP_SECONDS = 6
-
-
-class SlimResult(Result):
-    """A slimmed model that was saved, reloaded and checked."""
-
-    def __init__(self, model: Model, summary: Summary, files: Files) -> None:
-        super().__init__(asdict(summary), text.summary_text(summary), files, folder.own_files)
-        self.model = LoadedModel.of(model)
 
 
 def slim(
@@ -88,9 +80,8 @@ def slim(
     of answers unchanged (95). `speedup` or `size` asks for the best quality that reaches that instead, and
     `compute` for gates that use that share of the multiply-adds. `adaptive` adds gates to the search, and
     `levers` names all that it may use.
-    For a causal language model `max_drop` is the rise in perplexity, in percent (10), and the result is a
-    `LanguageResult`; otherwise it is a `SlimResult`. `overrides` are as for `load`; docs/slimming.md
-    describes every option.
+    For a causal language model `max_drop` is the rise in perplexity, in percent (10). The result is a
+    `ModelResult`. `overrides` are as for `load`; docs/slimming.md describes every option.
     """
     request = Request(
         max_drop,
@@ -111,10 +102,11 @@ def slim(
     reading, stated = Reading(precision, no_special_tokens, chat_template), Overrides.of(overrides)
     table = TableOptions(text_column, image_column, label_column, encoding)
     target, replay = (None if path is None else Path(path).expanduser() for path in (out, plan))
+    inputs = Inputs.of([model, plan, *overrides.values()], [data, eval_data])
     options = asdict(request) | asdict(workload) | {"only_classes": only_classes, "no_labels": no_labels}
     options |= {"limit": limit, "minutes": minutes, "levers": sorted(allowed.chosen)}
 
-    def of_language(language: "LanguageModel") -> Result:
+    def of_language(language: "LanguageModel") -> Callable[[Path], ModelResult]:
         unfit = {
             "min_agreement": min_agreement,
             "protect": request.protect,
@@ -125,22 +117,28 @@ def slim(
         }
         refuse_given("a language model", **unfit, only_classes=only_classes, label_column=label_column)
         if target:
-            atomic.check_replaceable(target, slim_language.own_files)
+            checked_folder(target, "language model", inputs)
         documents, replayed = reading.documents(language, stated), replay and causal.read_plan(replay)
         examples, set_aside = source_for(documents, table, labels=False).read_with_check(data, eval_data)
         options["seed"] = seed if seed is not None else replayed.seed if replayed else 0
         texts = read_texts(examples, set_aside, documents, limit, options["seed"], workload.threads)
         rise = None if speedup or size else causal.DEFAULT_RISE if max_drop is None else max_drop
         dtype, aim = reading.dtype(language.dtype, workload.device), causal.Aim(rise, speedup, size)
-        return slim_language.slim_language(
-            language, dtype, texts, aim, replayed or None, workload, clock, crew, options
+        found = causal_pipeline.search(
+            language, dtype, texts, aim, replayed or None, workload, clock, crew, options["seed"]
         )
 
-    def of_encoder() -> Result:
+        def finish(place: Path) -> ModelResult:
+            summary, decoder = causal_pipeline.finish(*found, dtype, aim, replayed or None, place, options)
+            return ModelResult(place, "language model", inputs, summary, decoder.model, language.tokenizer)
+
+        return finish
+
+    def of_encoder() -> Callable[[Path], ModelResult]:
         reading.refuse_for_encoder()
         refuse_given("an encoder, whose precision is searched", precision=precision)
         if target:
-            atomic.check_replaceable(target, folder.own_files)
+            checked_folder(target, "slimmed model", inputs)
         original = open_original(model, stated)
         usable = allowed.for_model(original.spec, request.by_quality)
         source = source_for(
@@ -168,34 +166,43 @@ def slim(
             plan=replayed,
         )
         job = replace(job, crew=crew)
-        with new_files() as (files, place):
-            summary, verdict = pipeline.slim(
-                job, Goal.of(request, job), usable, replayed, place, clock, options
+        goal = Goal.of(request, job)
+        found = pipeline.search(job, goal, usable, replayed, clock)
+
+        def finish(place: Path) -> ModelResult:
+            summary, verdict = pipeline.finish(
+                job, goal, found, place, clock, options, lambda: bool(interrupts.received)
             )
-            folder.write_json(place / folder.SUMMARY, asdict(summary))
-            (place / folder.REPORT).write_text(_page(job, verdict, summary), "utf-8")
-        return SlimResult(verdict.model, summary, files)
+            own = LoadedModel.of(verdict.model)
+            return ModelResult(place, "slimmed model", inputs, summary, own, pictures=_pictures(job, verdict))
+
+        return finish
 
     clock = Clock(60 * minutes - _START_UP_SECONDS)
     with joined(workload.device, any_group=False) as crew, torch_threads(workload.threads):
         if not crew.leads:
             return crew.serve(crew.device(workload.device))
         try:
-            with showing_progress(not quiet, lambda: clock.left) as clock.announce:
-                clock.announce("Loading the model")
-                result = of_language(found) if (found := find_language_model(model, stated)) else of_encoder()
+            with Interrupts() as interrupts:
+                with showing_progress(not quiet, lambda: clock.left) as clock.announce:
+                    with interrupts.allowed():
+                        clock.announce("Loading the model")
+                        language = find_language_model(model, stated)
+                        finish = of_language(language) if language else of_encoder()
+                    result = in_new_folder(finish, target)
+                result.deliver(target, interrupts)
         finally:
-            crew.dismiss()
-    if target:
-        result.save(target)
+            # The same signal may have ended the other processes.
+            with suppress(RuntimeError):
+                crew.dismiss()
     return result
 
 
-def _page(job: Job, verdict: Verdict, summary: Summary) -> str:
+def _pictures(job: Job, verdict: Verdict) -> pages.Pictures | None:
     pool, model = job.check.pool, verdict.entry.model
     stem, photos = model.spec.stem, pool.preprocessing
     if not (isinstance(stem, PatchSpec) and isinstance(photos, ImagePreprocessing)):
-        return pages.slim_page(summary, [], [])
+        return None
     samples = range(min(_SAMPLE_PHOTOS, len(pool)))
     masks = surviving_patches(model, pool.batch(samples, model.device)["pixel_values"])
     views = [
@@ -205,6 +212,4 @@ def _page(job: Job, verdict: Verdict, summary: Summary) -> str:
         for row in (samples if masks else ())
     ]
     changed = list(account.changes(job, verdict))[: pages.MAX_CHANGES_SHOWN]
-    return pages.slim_page(
-        summary, views, [figures.thumbnail(photos.picture(pool.inputs[row])) for row in changed]
-    )
+    return pages.Pictures(views, [figures.thumbnail(photos.picture(pool.inputs[row])) for row in changed])

@@ -22,6 +22,7 @@ class Progress:
     best_epoch: int = 0
     steps: int = 0  # of the epoch under way
     loss: float = 0.0  # their sum
+    interrupted: bool = False
 
 
 def path_for(out: Path) -> Path:

@@ -1,6 +1,7 @@
 """The final check: save the student, load it again, and score and time what was loaded."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +19,7 @@ from lissom.distilling.course import Course
 from lissom.distilling.parties import Hidden, Party, finished, size_of
 from lissom.distilling.session import Trained
 from lissom.distilling.teaching import placed
-from lissom.errors import DataError, first_line
+from lissom.errors import DataError, OutputError, first_line
 from lissom.families.foreign import Adapted
 from lissom.families.original import Signature
 from lissom.nn import Encoder
@@ -109,16 +110,17 @@ def graduate(
             if relative_error(model.runner(batch), expected) <= _TOLERANCE:
                 return Graduate(model, model.runner, model.runtime, takes, [])
         reason = "its graph gives other answers, as one with branches on its data would"
-    except OSError:
+    except (OSError, OutputError):
         raise
     except Exception as error:  # an exporter or runtime can raise anything, and the training must not be lost
         reason = first_line(error)
     for file in place.iterdir():
         file.unlink()
     (place / folder.WEIGHTS).write_bytes(folder.serialised(weights))
+    # Another library's words may name a file of the user's, so they stay out of the folder.
+    warnings.warn(f"the student could not be saved as ONNX: {reason}", stacklevel=2)
     note = (
-        f"The student could not be saved as ONNX ({reason}), "
-        "so only its weights were saved, for its own class to load."
+        "The student could not be saved as ONNX, so only its weights were saved, for its own class to load."
     )
     return Graduate(module, live, "PyTorch fp32", takes, [note])
 
@@ -164,6 +166,6 @@ def final_check(
         strict=True,
     )
     return quality, [
-        Contender(party.name, score, *size_of(party.module), runtime, alone, 1000 / ms)
+        Contender(party.name, party.revision, score, *size_of(party.module), runtime, alone, 1000 / ms)
         for party, score, runtime, alone, ms in rows
     ]

@@ -66,6 +66,7 @@ class Schooling:
     checkpoint: Path | None
     announce: Callable[[str], None]
     report: Callable[[Epoch, float], None]  # with the seconds left
+    stopping: Callable[[], bool]  # whether the user has asked for a stop
 
     def run(self, identity: str) -> tuple[Progress, list[str]]:
         """Leaves the best weights in the pupil. Returns the epochs, and notes on anything unusual."""
@@ -82,15 +83,18 @@ class Schooling:
             notes.append(f"Resumed from a checkpoint in epoch {len(progress.epochs) + 1}.")
             self._revise(len(progress.epochs))
         self._saved_at, self._saved_step = time.monotonic(), self.trainer.step
+        self._stopped = False
         try:
             while len(progress.epochs) < self.epochs:
                 if not self._epoch(progress):
                     self._after_divergence(progress, notes)
                     break
         except KeyboardInterrupt:
-            if not self._best or self.crew.size > 1:
+            if not self._best or (self.crew.size > 1 and not self._stopped):
                 raise
-            notes.append("Training was interrupted, so this is the best epoch by then.")
+            progress.interrupted = True
+            resume = "; run the same command again to resume" * bool(self.checkpoint)
+            notes.append(f"Training was interrupted, so this is the best epoch by then{resume}.")
         if self._best:
             self.pupil.load_state_dict(self._best)
         return progress, notes
@@ -138,7 +142,7 @@ class Schooling:
             done = progress.steps + step - self._first_step
             self.announce(f"Training epoch {number} of {self.epochs} ({done} of {total} steps)")
             waited = time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
-            return bool(self.checkpoint) and waited and step > self._saved_step
+            return self.stopping() or (bool(self.checkpoint) and waited and step > self._saved_step)
 
         while True:
             self._first_step = self.trainer.step
@@ -148,6 +152,10 @@ class Schooling:
             if not history.stopped:
                 break
             self._save(progress)
+            # Between steps, so that the checkpoint is whole and every process stops at the same one.
+            if self.crew.leaders(self.stopping()):
+                self._stopped = True
+                raise KeyboardInterrupt
         if history.diverged or not math.isfinite(
             (examined := self.crew.leaders(self.examine() if self.crew.leads else (0.0, "", 0.0)))[0]
         ):

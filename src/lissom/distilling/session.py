@@ -50,7 +50,9 @@ class Session:
     device: str
     announce: Callable[[str], None]
 
-    def run(self, checkpoint: Path | None, report: Callable[[Epoch, float], None]) -> Trained:
+    def run(
+        self, checkpoint: Path | None, report: Callable[[Epoch, float], None], stopping: Callable[[], bool]
+    ) -> Trained:
         course, wishes, first = (
             self.course,
             self.wishes,
@@ -107,6 +109,7 @@ class Session:
             checkpoint=checkpoint,
             announce=self.announce,
             report=report,
+            stopping=stopping,
         )
         progress, notes = schooling.run(self._identity(settings, pupil) if checkpoint else "")
         return Trained(student, examiner, progress, settings | {"processes": self.crew.size}, notes)

@@ -13,7 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from PIL import Image
 
 from lissom.nn import PatchSpec
-from lissom.results import Epoch, Summary
+from lissom.results import EncoderSummary, Epoch
 
 # From Okabe and Ito's palette, which readers with colour blindness can tell apart.
 _STYLES = {
@@ -71,7 +71,7 @@ def token_views(
     return views
 
 
-def quality_against_time(summary: Summary) -> str:
+def quality_against_time(summary: EncoderSummary) -> str:
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     measure = summary.quality.measure.capitalize()
     for axes, field, title in zip(

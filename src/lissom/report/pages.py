@@ -4,16 +4,19 @@ import base64
 import hashlib
 import html
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import zip_longest
 
 import jinja2
 import pandas as pd
 
 from lissom.report import figures, text
-from lissom.results import DistilSummary, Summary
+from lissom.results import DistilSummary, EncoderSummary, Summary
 
 MAX_CHANGES_SHOWN = 60
 MAX_CLASSES_SHOWN = 200
+# By this a later run knows a report beside a folder as its own to replace.
+EXAMPLES_MARK = "lissom report with examples"
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("lissom.report"),
@@ -36,25 +39,38 @@ def script(*names: str) -> tuple[str, str]:
     return source, base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
 
 
-def slim_page(summary: Summary, views: Sequence[Sequence[tuple[str, str]]], changed: Sequence[str]) -> str:
-    """`views` are rows of captions and pictures; `changed` has a picture of each change shown, or none."""
+@dataclass(frozen=True)
+class Pictures:
+    """Of the user's photos, as data URLs."""
+
+    views: Sequence[Sequence[tuple[str, str]]] = ()  # rows of captions and pictures of the kept tokens
+    changed: Sequence[str] = ()  # one for each change that is shown
+
+
+def summary_page(summary: Summary, examples: Pictures | None) -> str:
+    """The report of a run that made a model. With no `examples`, it is the one for the model's folder."""
+    shared = {
+        "summary": summary,
+        "headline": text.headline(summary),
+        "examples": examples,
+        "mark": EXAMPLES_MARK,
+    }
+    if isinstance(summary, DistilSummary):
+        return render(
+            "distil.html", chart=summary.epochs and figures.learning_curves(summary.epochs), **shared
+        )
+    if not isinstance(summary, EncoderSummary):
+        return render("language.html", **shared)
     classes = sorted(
         summary.quality.classes, key=lambda row: ((row.slimmed - row.original) / row.inputs, -row.inputs)
     )
     return render(
         "slim.html",
-        summary=summary,
-        headline=text.headline(summary),
-        chart=figures.quality_against_time(summary) if summary.attempts else None,
-        views=views,
+        chart=summary.attempts and figures.quality_against_time(summary),
         classes=classes[:MAX_CLASSES_SHOWN],
-        changes=list(zip_longest(summary.changes[:MAX_CHANGES_SHOWN], changed)),
+        changes=list(zip_longest(summary.changes[:MAX_CHANGES_SHOWN], examples.changed)) if examples else [],
+        **shared,
     )
-
-
-def distil_page(summary: DistilSummary) -> str:
-    chart = figures.learning_curves(summary.epochs) if summary.epochs else None
-    return render("distil.html", summary=summary, headline=text.distil_headline(summary), chart=chart)
 
 
 def compare_page(table: pd.DataFrame, classes: pd.DataFrame, notes: Sequence[str]) -> str:

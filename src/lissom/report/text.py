@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterable
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lissom.results import (
     Contender,
     DataUse,
     DistilSummary,
+    EncoderSummary,
     Estimate,
     Fluency,
     LanguageSummary,
@@ -71,21 +71,24 @@ def _quality(quality: Quality | Fluency) -> list[tuple[str, str]]:
     return [*rows, _measured("recall", quality.recall)] if quality.recall else rows
 
 
-def distil_headline(summary: DistilSummary) -> list[tuple[str, str]]:
-    return [*_quality(summary.quality), _inputs(summary.data), ("Preprocessing", summary.preprocessing)]
-
-
-def distil_text(summary: DistilSummary) -> str:
+def _contenders(summary: DistilSummary) -> list[tuple[str, str]]:
     def about(one: Contender) -> str:
         speed = f"{one.latency_ms:.3g} ms for one input, {one.inputs_a_second:,.0f} a second in batches"
         return f"{one.name}: {one.parameters / 1e6:.3g}M parameters; on {one.runtime}, {speed}"
 
-    models = ("Teacher", about(summary.teacher)), ("Student", about(summary.student))
-    return aligned([*models, *distil_headline(summary), *(("Note", note) for note in summary.notes)])
+    return [("Teacher", about(summary.teacher)), ("Student", about(summary.student))]
 
 
 def headline(summary: Summary) -> list[tuple[str, str]]:
     """The facts that both the terminal and the report lead with."""
+    if isinstance(summary, EncoderSummary):
+        return _encoder_headline(summary)
+    if isinstance(summary, LanguageSummary):
+        return _language_headline(summary)
+    return [*_quality(summary.quality), _inputs(summary.data), ("Preprocessing", summary.preprocessing)]
+
+
+def _encoder_headline(summary: EncoderSummary) -> list[tuple[str, str]]:
     speed, data = summary.speed, summary.data
     rows = [
         ("Model", f"{summary.model}: {summary.description}"),
@@ -106,7 +109,7 @@ def headline(summary: Summary) -> list[tuple[str, str]]:
     ]
 
 
-def _adaptation(summary: Summary) -> list[tuple[str, str]]:
+def _adaptation(summary: EncoderSummary) -> list[tuple[str, str]]:
     if not (own := summary.adaptation):
         return []
     latency = summary.speed.latency
@@ -130,7 +133,7 @@ def _parameters(now: int, before: int) -> tuple[str, str]:
     return "Parameters", f"{before / 1e6:.4g}M -> {now / 1e6:.4g}M"
 
 
-def language_headline(summary: LanguageSummary) -> list[tuple[str, str]]:
+def _language_headline(summary: LanguageSummary) -> list[tuple[str, str]]:
     speed = summary.speed
     before, now = speed.original, speed.slimmed
 
@@ -155,10 +158,11 @@ def aligned(rows: Iterable[tuple[str, str]]) -> str:
     return "\n".join(f"{title:<14}{printable(value)}" for title, value in rows)
 
 
-def with_report(result: object, folder: Path) -> str:
-    return f"{result}\n{aligned([('Report', str(folder / 'report.html'))])}"
+def with_report(result: Any) -> str:
+    """A saved result, and where its report is."""
+    return f"{result}\n{aligned([('Report', str(result.report))])}"
 
 
 def summary_text(summary: Summary) -> str:
-    rows = [*headline(summary), *(("Note", note) for note in summary.notes)]
-    return aligned(rows)
+    models = _contenders(summary) if isinstance(summary, DistilSummary) else []
+    return aligned([*models, *headline(summary), *(("Note", note) for note in summary.notes)])

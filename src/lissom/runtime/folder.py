@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import safetensors.torch
 import torch
@@ -35,7 +35,7 @@ MANIFEST, WEIGHTS, GRAPH = "lissom.json", "model.safetensors", "model.onnx"
 TUNING, SUMMARY, REPORT = "runtime.json", "summary.json", "report.html"
 TOKENIZER, TOKENIZER_SETTINGS = "tokenizer.json", "tokenizer_config.json"
 PROBE = "probe.safetensors"
-_OURS = frozenset({MANIFEST, WEIGHTS, GRAPH, PROBE, TOKENIZER, TOKENIZER_SETTINGS, TUNING, SUMMARY, REPORT})
+Kind = Literal["slimmed model", "language model", "student", "inspect"]
 
 Record = TypeVar("Record")
 
@@ -301,24 +301,21 @@ def write_tuning(folder: Path, tuning: Tuning) -> None:
         write_json(file, asdict(tuning))
 
 
-def own_files(folder: Path) -> Collection[str]:
-    """Those that a model's folder may hold, if this is one."""
-    with suppress(OSError, ValueError, TypeError):
-        if {"format", "stages", "sha256"} <= set(json.loads((folder / MANIFEST).read_bytes())):
-            return _OURS
-    return ()
-
-
-def write_listing(folder: Path, kind: str, summary: dict[str, Any]) -> dict[str, Any]:
-    """Writes the summary of a folder that has no manifest, last of all, with a list of the files."""
+def write_summary(folder: Path, kind: Kind, summary: dict[str, Any]) -> dict[str, Any]:
+    """Writes the summary last of all, with the folder's kind and a list of its files."""
     summary = {"kind": kind, **summary, "files": sorted({SUMMARY, *(file.name for file in folder.iterdir())})}
     write_json(folder / SUMMARY, summary)
     return summary
 
 
-def listed_files(kind: str, folder: Path) -> Collection[str]:
-    """Those that `write_listing` recorded, if this is a folder of that kind."""
+def own_files(kind: Kind, folder: Path) -> Collection[str]:
+    """The files that lissom wrote in `folder`, if it holds a result of this kind."""
     with suppress(OSError, ValueError, TypeError, LookupError):
-        if (summary := json.loads((folder / SUMMARY).read_bytes()))["kind"] == kind:
-            return set(summary["files"])
+        summary = json.loads((folder / SUMMARY).read_bytes())
+        return set(summary["files"]) if summary["kind"] == kind else ()
+    # A model's summary may have been deleted, or be from before summaries had a list.
+    with suppress(OSError, ValueError, TypeError, LookupError):
+        listed = set(json.loads((folder / MANIFEST).read_bytes())["sha256"])
+        if kind == "slimmed model":
+            return listed | {MANIFEST, TUNING, SUMMARY, REPORT, *[TOKENIZER_SETTINGS] * (TOKENIZER in listed)}
     return ()

@@ -1,7 +1,21 @@
 """The time that a run has, and what it is doing with it."""
 
 import time
+import warnings
 from collections.abc import Callable
+
+from lissom.errors import first_line
+
+# After these, a search's finished models are still good. Runtimes and process groups raise the last.
+SEARCH_STOPS = (KeyboardInterrupt, MemoryError, RuntimeError)
+
+
+def stopped_early(stop: BaseException) -> str:
+    """A note for the summary."""
+    if not (interrupted := isinstance(stop, KeyboardInterrupt)):
+        warnings.warn(f"the search failed with {type(stop).__name__}: {first_line(stop)}", stacklevel=2)
+    how = "was interrupted" if interrupted else "failed"
+    return f"The search {how}, so this is the best model that it had by then."
 
 
 class Clock:

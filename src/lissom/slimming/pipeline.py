@@ -1,18 +1,19 @@
 """One run of `slim`, from a prepared job to a checked folder and its summary."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lissom.errors import BudgetError, some
 from lissom.nn import Encoder
-from lissom.results import Summary
+from lissom.results import EncoderSummary, public_name
 from lissom.runtime.escalation import Scout
 from lissom.runtime.workload import versions
 from lissom.slimming import account
 from lissom.slimming.baseline import MIN_INPUTS
 from lissom.slimming.bench import Bench
 from lissom.slimming.candidate import Candidate, parameters, shortlist
-from lissom.slimming.clock import Clock
+from lissom.slimming.clock import SEARCH_STOPS, Clock, stopped_early
 from lissom.slimming.goal import Goal
 from lissom.slimming.job import Job
 from lissom.slimming.levers import Levers
@@ -63,16 +64,15 @@ def _remade(workshop: Workshop, plan: Plan, clock: Clock) -> Encoder:
     return workshop.finish(draft, plan)
 
 
-def slim(
-    job: Job,
-    goal: Goal,
-    levers: Levers,
-    plan: Plan | None,
-    place: Path,
-    clock: Clock,
-    options: dict[str, Any],
-) -> tuple[Summary, Verdict]:
-    """Searches, or replays `plan`, and leaves the model that passes the final check in `place`."""
+class Found(NamedTuple):
+    entries: list[Entry]  # for the final check, in order
+    candidates: list[Candidate]
+    workshop: Workshop | None  # unless there was no search, or it was cut short
+    notes: list[str]
+
+
+def search(job: Job, goal: Goal, levers: Levers, plan: Plan | None, clock: Clock) -> Found:
+    """Searches, or replays `plan`."""
     notes: list[str] = []
     candidates: list[Candidate] = []
     workshop, interrupted = None, False
@@ -88,9 +88,11 @@ def slim(
         bench = Bench(workshop, goal, clock, _reserve(job, clock))
         try:
             Search(bench, levers).run()
-        except KeyboardInterrupt:
+        except SEARCH_STOPS as stop:
+            if not bench.candidates and not isinstance(stop, KeyboardInterrupt):
+                raise
             interrupted = True
-            notes.append("The search was interrupted, so this is the best model that it had by then.")
+            notes.append(stopped_early(stop))
         candidates = bench.candidates
         entries = [Entry(one.model, one.plan, one.scout) for one in shortlist(candidates, goal, levers)]
         if (
@@ -107,8 +109,22 @@ def slim(
         if not any(entry.model.spec == uncut.spec and not entry.scout for entry in entries):
             entries.append(Entry(uncut, job.plan()))
         entries.append(Entry(uncut, job.plan(), exact=True))
+    return Found(entries, candidates, None if interrupted else workshop, [*job.original.notes, *notes])
+
+
+def finish(
+    job: Job,
+    goal: Goal,
+    found: Found,
+    place: Path,
+    clock: Clock,
+    options: dict[str, Any],
+    hurried: Callable[[], bool],
+) -> tuple[EncoderSummary, Verdict]:
+    """Leaves the model that passes the final check in `place`."""
+    entries, candidates, workshop, notes = found
     provenance = {
-        "model": job.original.name,
+        "model": public_name(job.original.name, job.original.revision),
         "revision": job.original.revision,
         "data_fingerprint": job.fingerprint,
         "seed": job.seed,
@@ -121,11 +137,11 @@ def slim(
     clock.announce("Measuring what each lever bought")
     gains = (
         account.gains(workshop, chosen, candidates, verdict.model.runtime, clock)
-        if workshop and chosen and not interrupted
+        if workshop and chosen and not hurried()
         else []
     )
     unchecked = goal.unchecked(job)
-    summary = Summary(
+    summary = EncoderSummary(
         model=job.original.name,
         revision=job.original.revision,
         task=final.spec.head.task,
@@ -161,7 +177,7 @@ def _cautions(job: Job, verdict: Verdict, unchecked: list[str]) -> list[str]:
     if any(gates.attention for model in models for gates in model.spec.gates):
         notes.append("Only PyTorch skips single heads: model.onnx, on any runtime, computes and masks them.")
     if unchecked:
-        names = some(name.split(",")[0] for name in unchecked)
+        names = some(name.split(",")[0] if job.classes.wordnet else name for name in unchecked)
         notes.append(f"Too few inputs to check these classes one by one: {names}.")
     notes += job.use.notes(job.original.preprocessing)
     if not job.encoder.spec.named_outputs:

@@ -148,9 +148,13 @@ class Trainer:
         self.step = int(tensors["step"])
         for number, optimiser in enumerate(self._optimisers):
             moments: dict[int, dict[str, Tensor]] = {}
+            weights = [weight for group in optimiser.param_groups for weight in group["params"]]
             for key, tensor in tensors.items():
                 if key.startswith(f"optimiser.{number}."):
                     *_, place, name = key.split(".", 3)
+                    # A fused step pairs values by their place in memory, so the layouts must agree.
+                    if tensor.shape == (weight := weights[int(place)]).shape:
+                        tensor = torch.empty_like(weight, dtype=tensor.dtype).copy_(tensor)
                     moments.setdefault(int(place), {})[name] = tensor
             optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
         for index, (_, weight) in enumerate(self._halves):

@@ -2,7 +2,7 @@
 
 import gc
 import math
-import tempfile
+import shutil
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from lissom.runtime.workload import Workload, versions
 from lissom.slimming.causal import pace
 from lissom.slimming.causal.corpus import Texts
 from lissom.slimming.causal.search import Aim, Attempt, Plan, Search
-from lissom.slimming.clock import Clock
+from lissom.slimming.clock import SEARCH_STOPS, Clock, stopped_early
 from lissom.training.crew import Crew
 
 # A cut never adds work, but the two models are timed one after the other, and a machine drifts.
@@ -47,74 +47,87 @@ def _objection(aim: Aim, quality: Fluency, speedup: float, size: float) -> str |
     return f"had {size:.0%} of the parameters" if size > (aim.size or 1) else None
 
 
-def slim(
+def search(
     language: LanguageModel,
     dtype: torch.dtype,
     texts: Texts,
     aim: Aim,
     plan: Plan | None,
     workload: Workload,
-    place: Path,
     clock: Clock,
     crew: Crew,
+    seed: int,
+) -> tuple[Search, list[str]]:
+    """Searches, or replays `plan`. Also gives notes for the summary."""
+    if getattr(language.config, "quantization_config", None):
+        raise ModelError(f"{language.name} is quantised; slim its bf16 release, and quantise the result")
+    search = Search(language, dtype, texts, workload, seed, clock, crew)
+    try:
+        search.replay(plan) if plan else search.run(aim)
+    except (*SEARCH_STOPS, OSError) as stop:
+        if not search.attempts:
+            raise
+        return search, [stopped_early(stop)]
+    return search, []
+
+
+def finish(
+    search: Search,
+    notes: list[str],
+    dtype: torch.dtype,
+    aim: Aim,
+    plan: Plan | None,
+    place: Path,
     options: dict[str, Any],
 ) -> tuple[LanguageSummary, Decoder]:
     """Leaves the checkpoint that passes the final check in `place`, and returns it, loaded from there."""
-    if getattr(language.config, "quantization_config", None):
-        raise ModelError(f"{language.name} is quantised; slim its bf16 release, and quantise the result")
-    notes = []
-    with tempfile.TemporaryDirectory(prefix="lissom-") as scratch:
-        search = Search(language, dtype, texts, workload, options["seed"], Path(scratch), clock, crew)
-        try:
-            search.replay(plan) if plan else search.run(aim)
-        except KeyboardInterrupt:
-            if not search.attempts:
-                raise
-            notes.append("The search was interrupted, so this is the best model that it had by then.")
-        clock.announce("Timing the original")
-        original, prompts = search.take_original(), pace.sample_prompts(texts.check)
-        written, before = (
-            pace.continuations(original, prompts),
-            pace.measure_pace(original, texts.check, workload.batch_size),
-        )
-        del original
+    language, texts, workload, clock, notes = (
+        search.language,
+        search.texts,
+        search.workload,
+        search.clock,
+        [*notes],
+    )
+    clock.announce("Timing the original")
+    original, prompts = search.take_original(), pace.sample_prompts(texts.check)
+    written, before = (
+        pace.continuations(original, prompts),
+        pace.measure_pace(original, texts.check, workload.batch_size),
+    )
+    del original
 
-        failures: dict[Path, str] = {}
-        may_stay_uncut = (
-            plan.outline == search.whole
-            if plan
-            else aim.rise is not None or (aim.size, aim.speedup) == (1, None)
+    failures: dict[Path, str] = {}
+    may_stay_uncut = (
+        plan.outline == search.whole if plan else aim.rise is not None or (aim.size, aim.speedup) == (1, None)
+    )
+    for attempt in [*_shortlist(search, aim, bool(plan)), *[None] * may_stay_uncut]:
+        clock.announce("Reloading and checking")
+        for file in place.iterdir():
+            file.unlink()
+        if attempt is None:
+            languages.save(search.open(), language.tokenizer, place, language.dtype)
+        for file in attempt.place.iterdir() if attempt else ():
+            shutil.move(file, place)
+        saved = LanguageModel.find(place)
+        assert saved
+        gc.collect()
+        decoder = saved.open(dtype, workload.device)
+        quality, after = (
+            search.check.fluency(decoder),
+            pace.measure_pace(decoder, texts.check, workload.batch_size),
         )
-        for attempt in [*_shortlist(search, aim, bool(plan)), *[None] * may_stay_uncut]:
-            clock.announce("Reloading and checking")
-            for file in place.iterdir():
-                file.unlink()
-            if attempt is None:
-                languages.save(search.open(), language.tokenizer, place, language.dtype)
-            for file in attempt.place.iterdir() if attempt else ():
-                file.rename(place / file.name)
-            saved = LanguageModel.find(place)
-            assert saved
-            gc.collect()
-            decoder = saved.open(dtype, workload.device)
-            quality, after = (
-                search.check.fluency(decoder),
-                pace.measure_pace(decoder, texts.check, workload.batch_size),
-            )
-            if attempt is None or not (
-                objection := _objection(aim, quality, before.seconds / after.seconds, attempt.size)
-            ):
-                break
-            failures[attempt.place] = objection
-            notes.append(
-                f"A model ({attempt.plan.outline.describe(search.whole)}) {objection} in the final check."
-            )
-            decoder.blocks.to("meta")  # frees them before the next model is read
-        else:
-            reason = f"the best one {next(iter(failures.values()))}" if failures else "none came close"
-            raise BudgetError(
-                f"no model was found with {aim}: {reason}; ask for less, or give more --minutes"
-            )
+        if attempt is None or not (
+            objection := _objection(aim, quality, before.seconds / after.seconds, attempt.size)
+        ):
+            break
+        failures[attempt.place] = objection
+        notes.append(
+            f"A model ({attempt.plan.outline.describe(search.whole)}) {objection} in the final check."
+        )
+        decoder.blocks.to("meta")  # frees them before the next model is read
+    else:
+        reason = f"the best one {next(iter(failures.values()))}" if failures else "none came close"
+        raise BudgetError(f"no model was found with {aim}: {reason}; ask for less, or give more --minutes")
 
     if attempt:
         notes.append(

@@ -3,6 +3,7 @@
 import gc
 import json
 import math
+import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -94,7 +95,6 @@ class Search:
         texts: Texts,
         workload: Workload,
         seed: int,
-        scratch: Path,
         clock: Clock,
         crew: Crew,
     ) -> None:
@@ -106,7 +106,7 @@ class Search:
             clock,
         )
         self.attempts: list[Attempt] = []
-        self._dtype, self._scratch, self._crew = dtype, scratch, crew
+        self._dtype, self._scratch, self._crew = dtype, tempfile.TemporaryDirectory(prefix="lissom-"), crew
         self._uncut: Decoder | None = self.open()
         self.whole, self.parameters = Outline.of(self._uncut), self._uncut.model.num_parameters()
 
@@ -186,15 +186,13 @@ class Search:
                 or any(one.plan.outline == choices.outlines[place] for one in self.attempts)
             ):
                 break
-            decoder = self._attempt(choices.outlines[place], spare=(1 - stint) * self._left)
+            self._attempt(choices.outlines[place], (1 - stint) * self._left, original_seconds=seconds)
             last = self.attempts[-1]
             lasting = max(self.cautious_rise(last), 1e-4) / max(choices.harms[place], 1e-9)
-            if aim.speedup:
-                self.attempts[-1] = replace(last, speedup=(speedup := seconds / self._seconds(decoder)))
+            if speedup := last.speedup:
                 elasticity = float(
                     np.clip(math.log(speedup) / -math.log(min(choices.work[place], 0.99)), 0.2, 1.5)
                 )
-            del decoder
 
     def _seconds(self, decoder: Decoder) -> float:
         return measure_pace(decoder, self.texts.search, self.workload.batch_size).seconds
@@ -234,7 +232,9 @@ class Search:
         seconds = self._left - spare - 4 * token_count(self._search.batches) / self._rate
         return int(np.clip(seconds / np.median(np.diff(times)), 0, _MOST_EPOCHS * len(self._train.batches)))
 
-    def _attempt(self, outline: Outline, spare: float = 0, replayed: Plan | None = None) -> Decoder:
+    def _attempt(
+        self, outline: Outline, spare: float = 0, replayed: Plan | None = None, original_seconds: float = 0
+    ) -> None:
         decoder, description, started = self.take_original(), outline.describe(self.whole), self.clock.elapsed
         kept = self._walk(decoder, self.tokens[3])[0].cut(outline)
         self.clock.announce(f"Measuring: {description}")
@@ -260,16 +260,25 @@ class Search:
         if not quality.divergence <= when_cut.divergence:
             undo()
             quality, taken = when_cut, 0
+        # Saving casts the model to the precision that it came in, which may be slow here.
+        speedup = original_seconds / self._seconds(decoder) if original_seconds else None
         self.clock.announce(f"Saving: {description}")
         place, size = (
-            self._scratch / str(len(self.attempts)),
+            Path(self._scratch.name) / str(len(self.attempts)),
             decoder.model.num_parameters() / self.parameters,
         )
         languages.save(decoder, self.language.tokenizer, place, self.language.dtype)
         self.attempts.append(
-            Attempt(Plan(outline, self.tokens, count, taken, self.seed), place, size, kept, when_cut, quality)
+            Attempt(
+                Plan(outline, self.tokens, count, taken, self.seed),
+                place,
+                size,
+                kept,
+                when_cut,
+                quality,
+                speedup,
+            )
         )
-        return decoder
 
 
 def _choose(choices: menu.Menu, aim: Aim, lasting: float, elasticity: float) -> int:
