@@ -1,3 +1,5 @@
+import io
+
 import numpy as np
 import pytest
 import torch
@@ -65,6 +67,36 @@ def test_a_sliver_is_refused_before_it_fills_the_memory():
         ImagePreprocessing(3, (224, 224), (256, 256), "crop", mean=(0,) * 3, std=(1,) * 3).prepare(
             Image.new("L", (60000, 1))
         )
+
+
+@pytest.mark.parametrize("kind", ["AVIF", "WEBP", "TIFF", "JPEG2000", "GIF"])
+@pytest.mark.filterwarnings("ignore")
+def test_damage_anywhere_in_a_photo_makes_it_unreadable_at_worst(kind):
+    PICTURE.save(file := io.BytesIO(), kind)
+    whole, unreadable = file.getvalue(), 0
+    for at in range(0, len(whole), len(whole) // 40):
+        try:
+            open_image(io.BytesIO(whole[:at] + bytes(24) + whole[at + 24 :]))
+        except UnreadableError:
+            unreadable += 1
+    assert unreadable
+
+
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("Failed to decode frame 0: Out of memory")])
+def test_running_out_of_memory_is_not_damage(error):
+    class Failing(io.BytesIO):
+        def read(self, *_):
+            raise error
+
+    with pytest.raises(MemoryError):
+        open_image(Failing())
+
+
+def test_a_data_set_that_decodes_a_damaged_photo_goes_on(tmp_path):
+    (put(tmp_path, "ant/a.png") / "ant" / "b.png").write_text("not a photo")
+    reader = Reader(PLAIN, threads=1)
+    assert len(reader.read(Source().read(torchvision.datasets.ImageFolder(tmp_path)), np.zeros(2))) == 1
+    assert list(reader.unreadable) == ["#1"]
 
 
 def test_every_awkward_image_is_read(real_data):

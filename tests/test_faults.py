@@ -110,11 +110,11 @@ def test_inputs_past_the_limits_are_refused_in_little_time_and_memory(tmp_path):
     code = """
 import resource, sys, time, lissom
 from pathlib import Path
-from lissom.data import images, text_files
+from lissom.data import columns, images, tables
 used = int(Path("/proc/self/statm").read_text().split()[0]) * 4096
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**28,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 5,) * 2)
-readers = {"png": images.open_image, "csv": lambda path: text_files.read_rows(path, text_files.Columns())}
+readers = {"png": images.open_image, "csv": lambda path: tables.read(path, columns.Columns())}
 for suffix, read in readers.items():
     try:
         read(Path(f"vast.{suffix}"))

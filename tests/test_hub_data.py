@@ -1,3 +1,4 @@
+import shutil
 import sys
 
 import datasets
@@ -8,8 +9,9 @@ import toys
 from PIL import Image
 
 import lissom
+from lissom.data.columns import Columns
+from lissom.data.images import open_image
 from lissom.data.sources import Source
-from lissom.data.text_files import Columns
 
 
 @pytest.fixture(autouse=True)
@@ -31,8 +33,8 @@ def reviews(tmp_path):
     return place
 
 
-def read(data, **columns):
-    return [(example.fetch(), example.label) for example in Source(Columns(**columns)).read(data)]
+def read(data, text=None):
+    return [(example.fetch(), example.label) for example in Source(Columns(text, is_text=True)).read(data)]
 
 
 def test_each_data_set_has_its_own_split_and_columns(reviews):
@@ -50,6 +52,16 @@ def test_photos_give_what_their_folder_does_and_a_broken_one_keeps_its_row(toy, 
     )
     assert table["error"].notna().tolist() == [False] * 6 + [True]
     assert lissom.compare(toy, toy, data=f"hf:{photos}").classes["class"].tolist() == ["level", "rising"]
+
+
+def test_photos_in_a_zip_give_what_their_folder_does(tmp_path):
+    photos = toys.draw_photos(tmp_path / "photos", {"level": 2, "rising": 2}, seed=0)
+    shutil.make_archive(tmp_path / "set" / "photos", "zip", tmp_path, "photos")
+    zipped, plain = (
+        sorted((one.label, open_image(one.fetch()).tobytes()) for one in Source().read(data))
+        for data in (f"hf:{tmp_path / 'set'}", photos)
+    )
+    assert zipped == plain
 
 
 def test_photos_in_a_table_with_other_column_names(toy, tmp_path):

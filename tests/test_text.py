@@ -13,8 +13,6 @@ from sentence_transformers.sentence_transformer import modules
 
 import lissom
 from lissom.data.augment import augment
-from lissom.data.sources import Source
-from lissom.data.text_files import Columns
 from lissom.families.convert import convert
 from lissom.families.loading import Loader
 from lissom.slimming import search
@@ -155,77 +153,3 @@ def test_an_embedder_keeps_its_index_and_its_folder_stands_alone(tmp_path, monke
     np.testing.assert_allclose(pd.read_csv(tmp_path / "v.csv").filter(like="embedding_"), vectors, atol=1e-6)
     rows = map(json.loads, (tmp_path / "v.jsonl").read_text().splitlines())
     np.testing.assert_allclose([row["embedding"] for row in rows], vectors, atol=1e-6)
-
-
-ROWS = [("NA", "good"), ('say "hi", twice', "bad"), ("007", None), ("two\nlines é", "good")]
-
-
-def read(path, **columns):
-    return [(example.fetch(), example.label) for example in Source(Columns(**columns)).read(path)]
-
-
-@pytest.mark.parametrize(
-    ("name", "write"),
-    [
-        ("a.csv", lambda table, path: table.to_csv(path, index=False)),
-        (
-            "a.CSV",
-            lambda table, path: table.to_csv(path, sep=";", encoding="utf-8-sig", lineterminator="\r\n"),
-        ),
-        (
-            "a.csv",
-            lambda table, path: (
-                table.rename(columns=str.title).reindex([0, 9, 1, 2, 3]).to_csv(path, index=False)
-            ),
-        ),
-        ("a.csv", lambda table, path: table.to_csv(path, sep="\t", encoding="utf-16", index=False)),
-        ("a.csv", lambda table, path: path.write_text("Reviews, May\n\n" + table.to_csv(sep=";"), "utf-8")),
-        ("a.csv", lambda table, path: path.write_text("Reviews,\n,\n" + table.to_csv(index=False), "utf-8")),
-        ("a.tsv", lambda table, path: table.to_csv(path, sep="\t", index=False)),
-        ("a.jsonl", lambda table, path: table.to_json(path, orient="records", lines=True)),
-        ("a.parquet", lambda table, path: table.to_parquet(path)),
-    ],
-)
-def test_every_kind_of_table_gives_the_same_rows(name, write, tmp_path):
-    table = pd.DataFrame(ROWS, columns=["text", "label"])
-    write(table, tmp_path / name)
-    assert read(tmp_path / name) == read(table) == read((table["text"], table["label"])) == ROWS
-
-
-def test_utf_8_is_never_taken_for_another_encoding(tmp_path):
-    (tmp_path / "a.txt").write_text(text := "An odd film \x96 but a good one\x85 Really", "utf-8")
-    assert read(tmp_path) == [(text, None)]
-
-
-def test_lines_and_folders_of_text(tmp_path):
-    (tmp_path / "good").mkdir()
-    (tmp_path / "good" / "a.txt").write_bytes("\ufeffone\r\n\r\ntwo\u2028too\r\n".encode())
-    assert read(tmp_path / "good" / "a.txt") == [("one", None), ("two\u2028too", None)]
-    assert read(tmp_path) == [("one\n\ntwo\u2028too\n", "good")]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"sentence,label\nhi,a\n", "no column 'text'.*--text-column"),
-        (b"text,label\nhi, there,a\n", "line 2 has more cells"),
-        (b'text,label\n"hi,a\nho,b\n', "cannot read"),
-        (b"sentence,kind\nhi,text\nho,b\n", "no column 'text'"),
-        ("text\nЭто совсем другой текст на русском языке\n".encode("cp1251"), "UTF-8"),  # noqa: RUF001
-        ("text\ncafé\n".encode("cp1252"), "Windows-1252"),
-    ],
-)
-def test_a_table_that_could_be_misread_is_refused(content, message, tmp_path):
-    (tmp_path / "a.csv").write_bytes(content)
-    with pytest.raises(lissom.DataError, match=message):
-        read(tmp_path / "a.csv")
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [('{"text": "a"}\n\n{"text": "b",}', "line 3 is not"), ("[1]", "line 1 is not"), ("\n", "empty")],
-)
-def test_bad_json_lines_name_the_line(content, message, tmp_path):
-    (tmp_path / "a.jsonl").write_text(content)
-    with pytest.raises(lissom.DataError, match=message):
-        read(tmp_path / "a.jsonl")

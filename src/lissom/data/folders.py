@@ -1,16 +1,20 @@
 """Finding the inputs in a folder, and their labels."""
 
 import os
+import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from lissom.errors import DataError, first_line
+from lissom.errors import DataError, first_line, legible, some
 
 # Those that Pillow cannot read are listed too, so that they are reported and not passed over.
 PHOTO_SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"}
     | {".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 )
+# What systems and publishers leave beside data, and notes that go with photos.
+_LITTER = re.compile(r"(?i)thumbs\.db|desktop\.ini|(readme|licen[cs]e).*|.*\.(txt|md|xml|xmp|aae)")
 _CHECK_FOLDERS = ("val", "valid", "validation")
 _SPLIT_FOLDERS = frozenset({"train", "test", *_CHECK_FOLDERS})
 
@@ -36,9 +40,19 @@ def _files(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterator[Pat
 
 def labelled_files(folder: Path, suffixes: frozenset[str]) -> list[tuple[Path, str | None]]:
     """Each file of these kinds, with the name of the subfolder of `folder` that holds it."""
-    found = [
-        (path, path.relative_to(folder).parts) for path in _files(folder) if path.suffix.lower() in suffixes
+    files = list(_files(folder))
+    found = [(path, path.relative_to(folder).parts) for path in files if path.suffix.lower() in suffixes]
+    others = [
+        legible(path.relative_to(folder))
+        for path in files
+        if path.suffix.lower() not in suffixes and not _LITTER.fullmatch(path.name)
     ]
+    if found and others:
+        warnings.warn(
+            f"{len(others)} file(s) of other kinds in {legible(folder)} are not read: {some(others, 3)}; "
+            "to read a table, name it as the data",
+            stacklevel=2,
+        )
     return [(path, parts[0] if len(parts) > 1 else None) for path, parts in found]
 
 

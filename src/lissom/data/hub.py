@@ -1,8 +1,10 @@
 """Data sets on the Hub, named as `hf:NAME` with options between commas."""
 
+import io
 from dataclasses import dataclass, fields
 from typing import Any
 
+from lissom.data.images import as_unreadable
 from lissom.errors import DataError, first_line, some
 
 PREFIX = "hf:"
@@ -34,7 +36,7 @@ class HubData:
         return cls(name, **given)
 
     def load(self) -> Any:
-        """The split that is named, or else "train", or else the only one. Photos are left undecoded."""
+        """The split that is named, or else "train", or else the only one."""
         try:
             import datasets
         except ImportError as error:
@@ -43,14 +45,36 @@ class HubData:
             rows = datasets.load_dataset(self.name, self.config, split=self.split, revision=self.revision)
         except Exception as error:  # a data set's files can fail in any of their readers
             raise DataError(
-                f"cannot load {PREFIX}{self.name} ({first_line(error)}); "
+                f"cannot load {PREFIX}{self.name} ({first_line(error.__cause__ or error)}); "
                 "check its name, options and the network"
             ) from error
         if isinstance(rows, dict):
             if "train" not in rows and len(rows) > 1:
                 raise DataError(f"{PREFIX}{self.name} has the splits {some(rows)}; name one with ,split=")
             rows = rows["train" if "train" in rows else next(iter(rows))]
-        for name, feature in rows.features.items():
-            if isinstance(feature, datasets.Image):
-                rows = rows.cast_column(name, datasets.Image(decode=False))
         return rows
+
+
+def undecoded(rows: Any) -> Any:
+    """A Hugging Face data set with its photos left as files, so that a damaged one can be left out."""
+    features = getattr(rows, "features", None)
+    # A format or transform of the user's own needs the decoded photo.
+    if not hasattr(rows, "cast_column") or not features or getattr(rows, "format", {}).get("type"):
+        return rows
+    for name, feature in features.items():
+        if type(feature).__name__ == "Image":
+            rows = rows.cast_column(name, type(feature)(decode=False))
+    return rows
+
+
+def opened(item: Any) -> Any:
+    """A data set's photo. One within an archive has a path such as "zip://cat/1.png::/data/train.zip"."""
+    if not (isinstance(item, str) and item.startswith(("zip://", "tar://", "hf://"))):
+        return item
+    from datasets.utils.file_utils import xopen
+
+    try:
+        with xopen(item, "rb") as file:
+            return io.BytesIO(file.read())
+    except Exception as error:  # each kind of archive has its own errors
+        return as_unreadable(error)

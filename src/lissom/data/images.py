@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,6 +21,8 @@ Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "ham
 MAX_PIXELS = 170_000_000
 # Shrunk by this much more afterwards, a JPEG that was decoded small differs by a fraction of a grey level.
 _OVERSAMPLING = 2.5
+# At the end, where a file's name would be in quotes.
+_NO_MEMORY = re.compile(r"(?i)(out of memory( when reading image file)?|cannot allocate memory)$")
 
 
 def open_image(source: str | Path | io.BytesIO | Image.Image, side: int | None = None) -> Image.Image:
@@ -38,8 +41,15 @@ def open_image(source: str | Path | io.BytesIO | Image.Image, side: int | None =
                     scale //= 2
                 image.draft(None, (image.width // scale, image.height // scale))
             return _as_shown(image)
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise UnreadableError(first_line(error)) from error
+    except Exception as error:  # each decoder has its own errors
+        raise as_unreadable(error) from error
+
+
+def as_unreadable(error: Exception) -> UnreadableError:
+    """A decoder's error as the photo's fault. Raises MemoryError if it is the machine's."""
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+        raise MemoryError(first_line(error)) from error
+    return UnreadableError(first_line(error))
 
 
 def _as_shown(image: Image.Image) -> Image.Image:

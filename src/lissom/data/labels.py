@@ -1,25 +1,80 @@
 """A model's classes, and matching the labels in the data to them."""
 
-import json
 import os
+import re
 import unicodedata
-from collections import defaultdict
+import warnings
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
-from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from lissom.data.text_files import decoded
-from lissom.errors import DataError, OptionError, first_line, some
+from lissom.data.class_names import read_names
+from lissom.errors import DataError, OptionError, some
 from lissom.results import Task
 
+# An int is a class's index, once `Classes.readings` has been applied.
+Label = str | int | None
+
 UNLABELLED = -1
-# Stands for a label such as 0.7 or a list, which is an error only if labels are used.
-NO_CLASS = "<neither a name nor an index>"
+_IGNORE_INDEX = -100  # PyTorch's mark for a row with no label
+_WHOLE = re.compile(r"([-+]?\d{1,18})(\.0*)?")
+_FRACTION = re.compile(r"[-+]?(\d*\.\d+|\d+(?=e))(e[-+]?\d+)?")
+_BOOLEANS = {"false": 0, "true": 1}
+
+
+class UnusableLabel(str):
+    """Stands for a label that is an error only if labels are used, which they are not by `run`."""
+
+    reason: str
+
+    @classmethod
+    def because(cls, reason: str) -> Self:
+        label = cls("<not a label>")
+        label.reason = reason
+        return label
+
+
+def is_missing(cell: Any) -> bool:
+    """Whether a cell is empty: None, blank, NaN, or pandas' NA or NaT."""
+    if isinstance(cell, str):
+        return not cell.strip()
+    # By name, since serving a model does not import pandas.
+    is_null = cell is None or type(cell).__name__ in ("NAType", "NaTType")
+    return is_null or (isinstance(cell, float | np.floating) and bool(np.isnan(cell)))
+
+
+def label_of(cell: Any, names: list[str] | None = None) -> Label:
+    """A cell as a label, the same for 1, 1.0 and "1". `names` are what the data set's indices mean."""
+    cell = cell.tolist() if hasattr(cell, "tolist") else cell
+    if is_missing(cell):
+        return None
+    if isinstance(cell, list | tuple | set | Mapping):
+        return UnusableLabel.because("a label is a list of values; give one class a row, or use --no-labels")
+    if names and isinstance(cell, str) and cell in names:
+        return cell
+    text = (cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)).strip()
+    if text.casefold() in _BOOLEANS:
+        return text.capitalize()
+    # A code such as 007 keeps its zeros.
+    if (number := _whole(text)) is None or re.match(r"0\d", text):
+        return text
+    if number == _IGNORE_INDEX or (names and number < 0):
+        return None
+    return names[number] if names and number < len(names) else number
+
+
+def _whole(label: str | int) -> int | None:
+    match = _WHOLE.fullmatch(text := _plain(str(label)))
+    return int(match[1]) if match else _BOOLEANS.get(text)
+
+
+def is_number(label: str | int) -> bool:
+    return _whole(label) is not None or bool(_FRACTION.fullmatch(str(label)))
 
 
 def _plain(text: str) -> str:
@@ -41,7 +96,7 @@ class Classes:
         return cls(names, tuple(range(len(names))), None if wordnet is None else tuple(wordnet))
 
     @classmethod
-    def of_data(cls, labels: Iterable[str | int | None]) -> Self:
+    def of_data(cls, labels: Iterable[Label]) -> Self:
         """For a model with no classes of its own: those that the labels name."""
         spellings = {_plain(str(label)): str(label) for label in labels if label is not None}
         return cls.named(sorted(spellings.values()))
@@ -57,9 +112,17 @@ class Classes:
 
     def renamed(self, labels: str | os.PathLike[str] | Sequence[str]) -> Self:
         """The same outputs under the user's names: a list, a file of them, or names between commas."""
-        names = _read_names(labels) if isinstance(labels, str | os.PathLike) else list(map(str, labels))
+        names = read_names(labels, len(self))
         if len(names) != len(self):
-            raise OptionError(f"--labels gives {len(names)} names, but the model has {len(self)} outputs")
+            raise OptionError(
+                f"--labels gives {len(names)} names ({some(names, 3)}), but the model has {len(self)} outputs"
+            )
+        if "" in names:
+            raise OptionError(f"--labels has an empty name for output {names.index('')}; name each output")
+        repeated = [name for name, count in Counter(names).items() if count > 1]
+        # ImageNet itself has two classes called "crane".
+        if repeated and not self.wordnet and len(set(self.names)) == len(self):
+            raise OptionError(f"--labels repeats {some(repeated)}; give each output its own name")
         return type(self)(tuple(names), self.indices)
 
     @cached_property
@@ -76,14 +139,63 @@ class Classes:
                     lookup[key].append(place)
         return lookups
 
+    def knows(self, label: str | int) -> bool:
+        """Whether a class has this name, or this index."""
+        return _plain(str(label)) in self._lookups[1] or str(_whole(label)) in self._lookups[2]
+
+    @cached_property
+    def _by_number(self) -> dict[int, str]:
+        """The names that are whole numbers."""
+        return {number: name for name in self.names if (number := _whole(name)) is not None}
+
+    @property
+    def has_misleading_numbers(self) -> bool:
+        """Whether a number could mean one class as a name, and another or none as an index."""
+        return any(
+            _whole(name) not in (None, own) for name, own in zip(self.names, self.indices, strict=True)
+        )
+
+    def readings(self, column: Iterable[Label]) -> dict[Label, Label]:
+        """What the numbers among all of DATA's labels mean: all names (str), or else all indices (int)."""
+        labels = [label for label in dict.fromkeys(column) if label is not None]
+        numbers = {label: number for label in labels if (number := _whole(label)) is not None}
+        if not self.has_misleading_numbers:
+            return dict(numbers.items())
+        names: dict[Label, Label] = {
+            label: label if label in self.names else self._by_number.get(number)
+            for label, number in numbers.items()
+        }
+        are_names, are_indices = None not in names.values(), set(numbers.values()) <= set(self.indices)
+        # Indices start at 0, so if no class has that name the numbers are names. So are folders' names.
+        could_be_indices = are_indices and 0 in self._by_number and all(isinstance(x, int) for x in labels)
+        if are_names and not could_be_indices:
+            return names
+        indexed = dict(zip(self.indices, self.names, strict=True))
+        if are_indices and (not are_names or all(indexed[numbers[x]] == names[x] for x in numbers)):
+            return dict(numbers.items())
+        problem = "could be either the names or" if are_names else "are neither all names nor all"
+        unusable = UnusableLabel.because(
+            f"the labels {some(sorted(numbers.values()), 6)} {problem} the indices of the classes "
+            f"{some(self.names)}; name the classes in words with --labels and label with those words or "
+            "with indices, or use --no-labels"
+        )
+        return dict.fromkeys(numbers, unusable)
+
     def find(self, label: str | int) -> int:
         """The output that a name, WordNet id or original index means."""
+        if isinstance(label, UnusableLabel):
+            raise DataError(label.reason)
         key = _plain(str(label))
         attempts = zip(self._lookups, (key, key, str(int(key)) if key.isdecimal() else key), strict=True)
         found = [lookup[text] for lookup, text in attempts if text in lookup]
         if isinstance(label, int):
             found = [self._lookups[-1][key]] if key in self._lookups[-1] else []
         if not found:
+            if isinstance(label, int) and label < 0:
+                raise DataError(
+                    f"the label {label} matches none of the model's classes, {some(self.names, 3)}; "
+                    "name the classes with --labels, leave it empty if it means no label, or use --no-labels"
+                )
             near = get_close_matches(key, self._lookups[1], n=1)
             hint = f" (did you mean {near[0]!r}?)" if near else f", which are {some(self.names, 3)}"
             raise DataError(
@@ -98,7 +210,7 @@ class Classes:
             )
         return found[0][0]
 
-    def match(self, labels: Sequence[str | int | None]) -> np.ndarray:
+    def match(self, labels: Sequence[Label]) -> np.ndarray:
         """The output for each label, (N,), with UNLABELLED where there is none."""
         places = {label: self.find(label) for label in dict.fromkeys(labels) if label is not None}
         return np.array([UNLABELLED if label is None else places[label] for label in labels], np.int64)
@@ -119,14 +231,16 @@ class Classes:
         )
 
 
-def match_labels(
-    task: Task, classes: Classes, labels: Sequence[str | int | None]
-) -> tuple[Classes, np.ndarray]:
+def match_labels(task: Task, classes: Classes, labels: Sequence[Label]) -> tuple[Classes, np.ndarray]:
     """The classes that quality is judged by, and each label's place (N,) among them."""
     if task == "classes":
         return classes, classes.match(labels)
-    if task == "embedding" and NO_CLASS not in labels and len(own := Classes.of_data(labels)) > 1:
-        return own, own.match([None if label is None else str(label) for label in labels])
+    if task == "embedding":
+        distinct = set(labels)
+        if any(isinstance(one, UnusableLabel) or _FRACTION.fullmatch(str(one)) for one in distinct):
+            warnings.warn("the labels are scores or lists, not classes, so they are not used", stacklevel=2)
+        elif len(own := Classes.of_data(labels)) > 1:
+            return own, own.match([None if label is None else str(label) for label in labels])
     # Other outputs are judged against the original alone.
     return classes, np.full(len(labels), UNLABELLED)
 
@@ -143,23 +257,3 @@ def present(task: Task, labels: np.ndarray) -> list[int]:
             f"--only-classes needs labels of at least two classes, and the data has {len(places)}"
         )
     return places
-
-
-def _read_names(labels: str | os.PathLike[str]) -> list[str]:
-    path = Path(labels)
-    if isinstance(labels, str) and "," in labels and not os.path.exists(labels):  # noqa: PTH110 - any length
-        return [name.strip() for name in labels.split(",")]
-    try:
-        if path.suffix.lower() != ".json":
-            return [line.strip() for line in decoded(path).splitlines() if line.strip()]
-        names = json.loads(path.read_bytes())
-        return (
-            [str(names[str(i)]) for i in range(len(names))]
-            if isinstance(names, Mapping)
-            else list(map(str, names))
-        )
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise OptionError(
-            f"cannot read --labels {path} ({first_line(error)}); give names between commas, "
-            "a file with one name a line, or a JSON list"
-        ) from error

@@ -1,10 +1,11 @@
 """Every kind of DATA, as one list of examples that are not yet decoded."""
 
-import io
 import os
+import traceback
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,20 +15,20 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from lissom.data import folders, hub, text_files
-from lissom.data.labels import NO_CLASS, Classes
+from lissom.data import folders, hub, pairs, rows, tables, text_files
+from lissom.data.columns import Columns, Layout
+from lissom.data.images import as_unreadable
+from lissom.data.labels import Classes, Label, UnusableLabel, is_missing, is_number, label_of
+from lissom.data.literal import is_literal_text
 from lissom.data.tensors import TensorPreprocessing
-from lissom.data.text_files import Columns
 from lissom.data.texts import TextPreprocessing
-from lissom.errors import DataError, OptionError, UnreadableError, legible, some
+from lissom.errors import DataError, OptionError, legible, some
 from lissom.results import Task
 
-Label = str | int | None
+__all__ = ["Example", "Label", "Source", "TableOptions", "is_literal_text", "label_of", "source_for"]
 
 # Inputs from a stream cannot be read again, so they are held in memory, up to this many photos.
 MAX_STREAMED = 4000
-_IMAGE_KEYS = ("pixel_values", "image", "img")
-_LABEL_KEYS = ("label", "labels")
 
 
 class Example(NamedTuple):
@@ -48,32 +49,59 @@ class TableOptions:
 
 @dataclass(frozen=True)
 class Source:
-    """Reads DATA for a model of photos or, given its `columns`, for a model of text.
+    """Reads DATA for a model of photos or of text, as its `columns` say.
 
     Unless the `whole` is asked for, a long stream is thinned, and a folder of splits is refused.
     """
 
-    columns: Columns | None = None
+    columns: Columns = field(default_factory=Columns)
     whole: bool = False
     labels: bool = True
     tensors: bool = False  # whether an input is a tensor of any shape
+    encoding: str | None = None
+    task: Task | None = None
+    classes: Classes | None = None
 
     def read(self, data: object) -> list[Example]:
         """The examples in a folder, file, sequence, `(inputs, labels)` pair, table, data set or loader."""
+        return self._settled(self.read_unsettled(data))
+
+    def read_with_check(
+        self, data: object, eval_data: object | None
+    ) -> tuple[list[Example], list[Example] | None]:
+        """The examples to learn from, and those that the user set aside for the final check."""
+        data, eval_data = folders.with_check(data, eval_data)
+        own = self.read_unsettled(data)
+        both = self._settled(own if eval_data is None else own + self.read_unsettled(eval_data))
+        return both[: len(own)], both[len(own) :] or None
+
+    def _settled(self, examples: list[Example]) -> list[Example]:
+        if not self.classes or self.task != "classes":
+            return examples
+        readings = self.classes.readings(example.label for example in examples)
+        return [one._replace(label=readings[one.label]) if one.label in readings else one for one in examples]
+
+    def read_unsettled(self, data: object) -> list[Example]:
+        """As `read`, before it is decided whether the labels that are numbers are names or indices."""
         if isinstance(data, Image.Image) or (not self.tensors and _is_one_image(data)):
             data = [data]
+        is_two_texts = isinstance(data, tuple) and len(data) == 2 and all(isinstance(x, str) for x in data)
+        if is_two_texts and self.columns.is_text and self.task == "regression":
+            raise pairs.pair_error("the data is a tuple of two texts", "give single texts, in a list")
         if hub.is_hub(data):
             examples = self._from_hub(hub.HubData.of(str(data)))
         elif isinstance(data, str | os.PathLike):
             examples = self._from_path(Path(data).expanduser())
         elif isinstance(data, DataLoader):
-            examples = self._from_stream(self._unbatched(data) if data.batch_sampler else data, data.dataset)
+            stream = (row for batch in data for row in rows.unbatched(batch, self.columns))
+            examples = self._from_stream(stream if data.batch_sampler else data, data.dataset)
         elif self.is_pair(data):
-            examples = _from_pair(*data)  # type: ignore[misc]
+            examples = self._from_pair(*data)  # type: ignore[misc]
         elif hasattr(data, "iloc"):
-            rows: Any = data
-            examples = self._from_rows(rows.tolist() if rows.ndim == 1 else rows.to_dict("records"))
+            examples = self._from_frame(data)
         elif isinstance(data, Mapping) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+            if isinstance(data, Mapping) and "text_pair" in data:
+                raise pairs.pair_error("'text_pair' holds a second text")
             raise DataError(
                 f"cannot read data from a {type(data).__name__}; give a folder, sequence or data set"
             )
@@ -82,60 +110,56 @@ class Source:
             and hasattr(data, "__len__")
             and not isinstance(data, IterableDataset)
         ):
-            examples = self._from_rows(data)
+            examples = self._from_rows(hub.undecoded(data))
         else:
-            examples = self._from_stream(data, data)
+            examples = self._from_stream(hub.undecoded(data), data)
         if not examples:
             raise DataError("the data is empty; give at least one input")
         return examples if self.labels else [example._replace(label=None) for example in examples]
 
-    def read_with_check(
-        self, data: object, eval_data: object | None
-    ) -> tuple[list[Example], list[Example] | None]:
-        """The examples to learn from, and those that the user set aside for the final check."""
-        data, eval_data = folders.with_check(data, eval_data)
-        return self.read(data), None if eval_data is None else self.read(eval_data)
-
     def _from_path(self, path: Path) -> list[Example]:
-        if not path.exists():
-            raise DataError(f"{path} does not exist; check its spelling")
+        is_text = self.columns.is_text
+        if not os.path.exists(path):  # noqa: PTH110 - Path.exists fails on a long name
+            hint = ", or put it in a .txt file if it is a text" if is_text else ""
+            raise DataError(f"{path} does not exist; check its spelling{hint}")
         if not path.is_dir():
-            if not self.columns:
-                return [_held(path, 0, None)]
-            rows = text_files.read_rows(path, self.columns)
-            return [_held(_text(text), index, label_of(label)) for index, (text, label) in enumerate(rows)]
+            if not is_text and text_files.suffix_of(path) not in tables.TABLE_SUFFIXES | {".txt"}:
+                return [_held(path, 0)]
+            table = tables.read(path, self.columns, self.encoding)
+            return self._from_rows(table.rows, table.layout, table.class_names, path.parent)
         if not self.whole and (splits := folders.train_and_check(path)):
             raise DataError(
                 f"{path} holds splits, not classes; name one of them, such as {splits[1] or splits[0]}"
             )
-        files = folders.labelled_files(
-            path, text_files.TEXT_SUFFIXES if self.columns else folders.PHOTO_SUFFIXES
-        )
+        files = folders.labelled_files(path, text_files.TEXT_SUFFIXES if is_text else folders.PHOTO_SUFFIXES)
         if not files:
-            kind = "text files" if self.columns else "photos"
             raise DataError(
-                f"no {kind} in {path}; give a folder of them, with a subfolder for each class or none"
+                f"no {'text files' if is_text else 'photos'} in {path}; "
+                "give a folder of them, with a subfolder for each class or none, or name a table"
             )
-        fetch = text_files.read_text if self.columns else Path
+        fetch = partial(text_files.read_text, encoding=self.encoding) if is_text else Path
         return [
             Example(legible(file), partial(fetch, file), label and legible(label)) for file, label in files
         ]
 
     def _from_hub(self, data: hub.HubData) -> list[Example]:
-        rows = data.load()
-        if own := self.columns:
-            return replace(self, columns=Columns(data.text or own.text, data.label or own.label))._from_rows(
-                rows
+        own = self.columns
+        named = data.text if own.is_text else data.image
+        columns = replace(own, input=named or own.input, label=data.label or own.label)
+        return replace(self, columns=columns)._from_rows(hub.undecoded(data.load()))
+
+    def _from_frame(self, frame: Any) -> list[Example]:
+        if frame.ndim == 1:
+            return self._from_rows(frame.tolist())
+        layout = self.columns.among(list(frame.columns), prefer_ids=True)
+        return self._from_rows(frame[layout.names].to_dict("records"), layout)
+
+    def _from_pair(self, inputs: Any, labels: Any) -> list[Example]:
+        if len(inputs) != len(labels):
+            raise DataError(
+                f"there are {len(inputs)} inputs and {len(labels)} labels; give one label an input"
             )
-        for column, usual in ((data.image, _IMAGE_KEYS), (data.label, _LABEL_KEYS)):
-            if column and column not in rows.column_names:
-                raise DataError(
-                    f"there is no column {column!r}, only {some(rows.column_names)}; name one of those"
-                )
-            if column and column != usual[0]:
-                rivals = [name for name in usual if name in rows.column_names and name != column]
-                rows = rows.remove_columns(rivals).rename_column(column, usual[0])
-        return self._from_rows(rows)
+        return self._from_rows(list(zip(inputs, labels, strict=True)))
 
     def is_pair(self, data: object) -> bool:
         """Whether this is `(inputs, labels)`, and not two inputs or two labelled rows."""
@@ -143,84 +167,134 @@ class Source:
             return False
         inputs, labels = data
         if isinstance(inputs, torch.Tensor | np.ndarray):
-            is_many = inputs.ndim > (1 if self.columns or self.tensors else 2) or str(
+            is_many = inputs.ndim > (1 if self.columns.is_text or self.tensors else 2) or str(
                 inputs.dtype
             ).startswith(("<U", "object"))
             return is_many and np.ndim(labels) == 1
         if not (isinstance(inputs, list) or hasattr(inputs, "iloc")) or isinstance(labels, str):
             return False
+        if isinstance(data, list) and all(_is_text_row(row) for row in data):
+            return False
         if not isinstance(labels, Iterable) or any(np.ndim(label) for label in labels):
             return False
-        return len({type(label) for label in labels if label is not None and label == label}) <= 1
+        return len({type(label) for label in labels if not is_missing(label)}) <= 1
 
-    def _from_rows(self, rows: Any) -> list[Example]:
+    def _from_rows(
+        self,
+        data: Any,
+        layout: Layout | None = None,
+        class_names: Mapping[Any, list[str]] | None = None,
+        folder: Path | None = None,
+    ) -> list[Example]:
+        """Photos are read again when they are needed. Their paths are relative to any `folder`."""
+        if not layout and isinstance(data, list) and data and all(isinstance(row, Mapping) for row in data):
+            layout = self.columns.among(tables.names_in(data), prefer_ids=True)
+        is_text, is_hub = self.columns.is_text, hasattr(data, "cast_column")
+
+        def split(index: int) -> tuple[Any, rows.Cells]:
+            try:
+                row = data[index]
+            except Exception as error:
+                # A data set such as ImageFolder decodes its photos itself. Its other errors are not ours.
+                if "PIL" not in Path(traceback.extract_tb(error.__traceback__)[-1].filename).parts:
+                    raise
+                return as_unreadable(error), {}
+            item, cells = rows.split(row, self.columns, layout)
+            return rows.beside(folder, item) if folder and not is_text else item, cells
+
         def fetch(index: int) -> object:
-            return self.parts(rows[index])[0]
+            item = split(index)[0]
+            return hub.opened(item) if is_hub and not is_text else item
 
-        examples, names = [], self.class_names(rows)
-        for index in range(len(rows)):
-            item, label = self.parts(rows[index])
-            own = partial(str, item) if isinstance(item, str) else partial(fetch, index)
-            examples.append(Example(_name(item, index), own, label_of(label, names)))
-        return examples
+        examples, cells = [], []
+        for index in range(len(data)):
+            item, own = split(index)
+            is_held = is_text and isinstance(item, str)
+            examples.append(
+                Example(_name(item, index), partial(str, item) if is_held else partial(fetch, index), None)
+            )
+            cells.append(own)
+        return self._labelled(examples, cells, data, class_names or {})
 
-    def _from_stream(self, rows: Any, dataset: object) -> list[Example]:
+    def _from_stream(self, stream: Any, dataset: object) -> list[Example]:
         """Past the limit, each class is thinned alike, except that small ones stay whole."""
-        kept: dict[Label, list[tuple[int, Example]]] = defaultdict(list)
+        kept: dict[Label, list[tuple[int, Example, rows.Cells]]] = defaultdict(list)
         seen: dict[Label, int] = defaultdict(int)
-        names, most = self.class_names(dataset), MAX_STREAMED * (50 if self.columns else 1)
+        most = MAX_STREAMED * (50 if self.columns.is_text else 1)
         stride, small, held = 1, 16, 0
-        for index, row in enumerate(rows):
-            item, raw_label = self.parts(row)
-            label = label_of(raw_label, names)
+        for index, row in enumerate(stream):
+            item, cells = rows.split(row, self.columns)
+            label = label_of(next(iter(cells.values()), None))
             if seen[label] % stride == 0 or len(kept[label]) < small:
                 # A row of a batch would keep the whole batch alive.
                 item = item.clone() if isinstance(item, torch.Tensor) else item
-                kept[label].append((index, _held(item, index, label)))
+                item = (
+                    hub.opened(item) if hasattr(dataset, "cast_column") and not self.columns.is_text else item
+                )
+                kept[label].append((index, _held(item, index), cells))
                 held += 1
             seen[label] += 1
             if held > most and not self.whole:
                 stride, small = stride * 2, max(1, min(small, most // (4 * len(kept))))
                 kept.update({key: group[::2] for key, group in kept.items() if len(group) > small})
                 held = sum(map(len, kept.values()))
-        return [example for _, example in sorted(pair for group in kept.values() for pair in group)]
+        ordered = sorted(entry for group in kept.values() for entry in group)
+        return self._labelled([entry[1] for entry in ordered], [entry[2] for entry in ordered], dataset, {})
 
-    def _unbatched(self, loader: DataLoader) -> Iterator[object]:
-        for batch in loader:
-            if isinstance(batch, list) and isinstance(batch[0], str):
-                batch = (batch,)
-            items, labels = self.parts(batch)
-            yield from items if labels is None else zip(items, labels, strict=True)
+    def _labelled(
+        self,
+        examples: list[Example],
+        cells: Sequence[rows.Cells],
+        dataset: object,
+        class_names: Mapping[Any, list[str]],
+    ) -> list[Example]:
+        """The examples, with the labels of whichever column holds them."""
+        columns = {name: [own.get(name) for own in cells] for name in tables.names_in(cells)}
+        if self.columns.is_text and rows.SECOND in columns:
+            texts = [example.name for example in examples]
+            pairs.check_second_items(texts, columns[rows.SECOND], self.task, self.classes)
+        if not self.labels or not columns:
+            return examples
+        for name, column in columns.items():
+            names = class_names.get(name) or self.class_names(dataset, name)
+            columns[name] = [label_of(cell, names) for cell in column]
+        sure = [columns[name] for name in columns if name is rows.SECOND or self.columns.is_label(name)]
+        if sure:
+            # Rows of a stream may differ in where they have it.
+            labels = [next((one for one in row if one is not None), None) for row in zip(*sure, strict=True)]
+        else:
+            labels = self._among_label_like(columns) or [None] * len(examples)
+        return [example._replace(label=label) for example, label in zip(examples, labels, strict=True)]
 
-    def _keys(self, row: Mapping[str, Any]) -> tuple[Any, Any]:
-        ready = next((key for key in _LABEL_KEYS if key in row), None)
-        if self.columns:
-            if "input_ids" in row and not self.columns.text:
-                return "input_ids", self.columns.label or ready
-            return self.columns.among(list(row))
-        key = next((key for key in _IMAGE_KEYS if key in row), None)
-        if key is None:
-            raise DataError(f"rows have {some(row)} but none of {some(_IMAGE_KEYS)}; rename the input column")
-        return key, ready
+    def _among_label_like(self, columns: dict[Any, list[Label]]) -> list[Label] | None:
+        """The labels in a column such as `target`, if it holds the model's classes."""
+        values = {name: own for name, column in columns.items() if (own := set(column) - {None})}
+        classes = self.classes if self.task == "classes" else None
+        fitting = [name for name, own in values.items() if classes and _fits(own, classes)]
+        if len(fitting) > 1:
+            reason = f"the columns {some(fitting)} could each be the labels; name one with --label-column"
+            return [UnusableLabel.because(reason)] * len(columns[fitting[0]])
+        if not fitting and values and self.task in ("classes", "embedding") and not self.whole:
+            warnings.warn(
+                f"the column {some(values)} is not used as labels, so quality is agreement with the "
+                "original; name it with --label-column, or use --no-labels",
+                stacklevel=2,
+            )
+        return columns[fitting[0]] if fitting else None
 
-    def parts(self, row: Any) -> tuple[Any, Any]:
-        """The input and the label of a row, or of a batch of rows."""
-        if isinstance(row, Mapping):
-            key, label = self._keys(row)
-            item = row[key]
-            if isinstance(item, Mapping) and "bytes" in item:  # a Hugging Face photo that is not decoded
-                item = io.BytesIO(item["bytes"]) if item["bytes"] else item["path"]
-            return _text(item) if self.columns and np.ndim(item) == 0 else item, row.get(label)
-        if isinstance(row, tuple | list) and row:
-            return row[0], row[1] if len(row) > 1 else None
-        return row, None
+    def parts(self, row: Mapping[Any, Any]) -> tuple[Any, Any]:
+        """The inputs and the labels in a batch of named columns."""
+        layout = self.columns.among(row, prefer_ids=True)
+        return row[layout.input], row.get(layout.label)
 
-    def class_names(self, dataset: Any) -> list[str] | None:
+    def class_names(self, dataset: Any, column: Any = rows.SECOND) -> list[str] | None:
         """What a data set's own class indices mean, since they need not be the model's."""
         while isinstance(dataset, Subset):
             dataset = dataset.dataset
         if isinstance(features := getattr(dataset, "features", None), Mapping):
-            return getattr(features.get(self._keys(features)[1]), "names", None)
+            # A transform or a collator may have renamed the column.
+            own = column if column in features else next(filter(self.columns.is_label, features), None)
+            return getattr(features.get(own), "names", None)
         classes = getattr(dataset, "wnids", None) or getattr(dataset, "classes", None)
         return (
             None if classes is None or getattr(dataset, "target_transform", None) else list(map(str, classes))
@@ -238,56 +312,39 @@ def source_for(
 ) -> Source:
     """A reader of DATA for a model with this preprocessing and, if they are known, this task and classes."""
     is_text, table = isinstance(preprocessing, TextPreprocessing), table or TableOptions()
-    if not is_text and (table.text_column or table.label_column):
+    if table.image_column if is_text else table.text_column:
+        given, takes = ("image", "text") if is_text else ("text", "photos")
+        raise OptionError(f"--{given}-column does not apply to this model, which takes {takes}; drop it")
+    try:
+        "a".encode(table.encoding or "utf-8")
+    except (LookupError, ValueError) as error:
         raise OptionError(
-            "--text-column and --label-column are for models of text, and this one takes photos"
-        )
-    columns = Columns(table.text_column, table.label_column) if is_text else None
-    return Source(columns, whole, labels, isinstance(preprocessing, TensorPreprocessing))
+            f"--encoding {table.encoding!r} is not a known encoding; give one such as cp1252 or shift_jis"
+        ) from error
+    scores_pairs = task in ("classes", "regression", "multi-label")
+    columns = Columns(table.text_column or table.image_column, table.label_column, is_text, scores_pairs)
+    tensors = isinstance(preprocessing, TensorPreprocessing)
+    return Source(columns, whole, labels, tensors, table.encoding, task, classes)
 
 
-def is_literal_text(data: object) -> bool:
-    """Whether this is a text itself. One that looks like a file's name is taken for one, even if mistyped."""
-    if not isinstance(data, str) or (hub.is_hub(data) and " " not in data) or os.path.exists(data):  # noqa: PTH110 - Path.exists fails on a long text
-        return False
-    return (
-        " " in data or Path(data).suffix.lower() not in text_files.TEXT_SUFFIXES | text_files.TABLE_SUFFIXES
-    )
+def _fits(values: set[Any], classes: Classes) -> bool:
+    """Whether these are a classifier's labels. One class's name shows it; a number may be any code."""
+    words = [value for value in values if not is_number(value)]
+    return any(map(classes.knows, words)) if words else all(map(classes.knows, values))
 
 
-def _held(item: object, index: int, label: Label) -> Example:
-    return Example(_name(item, index), lambda: item, label)
+def _is_text_row(row: object) -> bool:
+    return isinstance(row, list) and len(row) in (2, 3) and isinstance(row[0], str)
+
+
+def _held(item: object, index: int) -> Example:
+    return Example(_name(item, index), lambda: item, None)
 
 
 def _name(item: object, index: int) -> str:
     return legible(item) if isinstance(item, str | os.PathLike) else f"#{index}"
 
 
-def _text(cell: object) -> str | UnreadableError:
-    return UnreadableError("its row has no text") if cell is None or cell != cell else str(cell)
-
-
 def _is_one_image(data: object) -> bool:
     is_array = isinstance(data, torch.Tensor | np.ndarray) and data.ndim == 3
     return is_array and (data.shape[0] in (1, 3) or data.shape[2] in (1, 3, 4))  # type: ignore[attr-defined]
-
-
-def _from_pair(inputs: Any, labels: Any) -> list[Example]:
-    if len(inputs) != len(labels):
-        raise DataError(f"there are {len(inputs)} inputs and {len(labels)} labels; give one label an input")
-    return [
-        _held(item, index, label_of(label))
-        for index, (item, label) in enumerate(zip(inputs, labels, strict=True))
-    ]
-
-
-def label_of(label: Any, names: list[str] | None = None) -> Label:
-    if label is None or isinstance(label, str):
-        return label
-    if not np.ndim(label) and label != label:
-        return None
-    if np.ndim(label) or not float(label).is_integer():
-        return NO_CLASS
-    # Data sets mark unlabelled rows with a negative index.
-    index = int(label)
-    return None if index < 0 else names[index] if names and index < len(names) else index

@@ -13,12 +13,13 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from lissom.data import folders, splits
 from lissom.data.documents import DocumentPreprocessing
+from lissom.data.labels import Classes
 from lissom.data.pool import Preprocessing
 from lissom.data.sources import Source, TableOptions, source_for
 from lissom.distilling.feeds import Decoded, Feed, Indexed, Tensors
 from lissom.distilling.loaders import Fixed, Loaded
 from lissom.errors import DataError, OptionError
-from lissom.results import DataUse
+from lissom.results import DataUse, Task
 
 MIN_INPUTS = 10
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.08, 1000
@@ -47,12 +48,32 @@ class Intake:
     batch_size: int | None
     seed: int
     threads: int
+    task: Task | None = None  # the teacher's, if it states them
+    classes: Classes | None = None
 
     def course(self, data: Any, eval_data: Any) -> Course:
         data, eval_data = folders.with_check(data, eval_data)
         feed, given = self._feed(data), None if eval_data is None else self._feed(eval_data)
+        self._settle_labels([feed] if given is None else [feed, given])
         check = given.taken(None) if isinstance(given, Loaded) else given
         return self._of_indexed(feed, check) if isinstance(feed, Indexed) else self._of_loader(feed, check)
+
+    def _settle_labels(self, feeds: list[Indexed | Loaded]) -> None:
+        """Decides over all of DATA whether numbers are names or indices, which one batch cannot show."""
+        if not self.labels:
+            return
+        classes = self.classes or Classes.named(())
+        labels = [label for feed in feeds if isinstance(feed, Indexed) for label in feed.labels]
+        # Going through a loader takes time, and only matters for such names.
+        for feed in feeds if classes.has_misleading_numbers else ():
+            if isinstance(feed, Loaded):
+                labels += [label for step in feed.steps(0) for label in step.labels]
+        readings = classes.readings(labels)
+        for feed in feeds:
+            if isinstance(feed, Loaded):
+                feed.readings = readings
+            else:
+                feed.labels = np.array([readings.get(label, label) for label in feed.labels], object)
 
     def _feed(self, data: Any) -> Indexed | Loaded:
         if isinstance(data, TensorDataset):
@@ -68,10 +89,12 @@ class Intake:
             raise DataError(
                 "neither model states how to read photos or texts; give tensors, or a loader of them"
             )
-        source = source_for(stated, self.table, whole=True, labels=self.labels)
+        source = source_for(
+            stated, self.table, task=self.task, classes=self.classes, whole=True, labels=self.labels
+        )
         if isinstance(data, str | os.PathLike):
             source = replace(source, whole=False)
-        examples = source.read(data)
+        examples = source.read_unsettled(data)
         rows = np.sort(
             splits.draw(splits.strata_of([example.label for example in examples]), self.limit, self.seed)
         )

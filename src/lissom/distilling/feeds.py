@@ -17,8 +17,9 @@ from lissom.data.augment import augment
 from lissom.data.batch import Batch, batch_size
 from lissom.data.documents import DocumentPreprocessing
 from lissom.data.images import ImagePreprocessing
+from lissom.data.labels import Label, label_of
 from lissom.data.pool import Preprocessing, Reader, decode, nothing_readable
-from lissom.data.sources import Example, Label, label_of
+from lissom.data.sources import Example
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import DataError, UnreadableError
 from lissom.training.crew import SOLO, Crew
@@ -103,11 +104,8 @@ class Tensors(Indexed):
         if not inputs.sum().isfinite():
             raise DataError("the inputs hold values that are not finite; mend them, or leave them out")
         digests = [*map(digest, inputs.numpy())]
-        values, places = np.unique(
-            labels.cpu() if isinstance(labels, Tensor) else [] if labels is None else labels,
-            return_inverse=True,
-        )
-        named = np.array([label_of(value) for value in values.tolist()], object)[places]
+        cells = [] if labels is None else labels.tolist() if hasattr(labels, "tolist") else labels
+        named = np.array([*map(label_of, cells)], object)
         rows = np.sort([*{own: row for row, own in enumerate(digests)}.values()])
         return cls(rows, np.full(len(inputs), None) if labels is None else named, digests, seed, inputs)
 

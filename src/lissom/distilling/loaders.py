@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lissom.data import pairs
 from lissom.data.batch import Batch
-from lissom.data.sources import Source, label_of
+from lissom.data.labels import Label, label_of
+from lissom.data.sources import Source
 from lissom.distilling.feeds import Feed, Step, digest
-from lissom.errors import DataError
 from lissom.training.crew import SOLO, Crew
 
 
@@ -50,6 +51,7 @@ class Loaded(Feed):
     seed: int
     excluded: set[bytes] = field(default_factory=set)
     inputs: int = 0
+    readings: dict[Label, Label] = field(default_factory=dict)  # see `Classes.readings`
 
     def step_count(self, size: int) -> int:
         if hasattr(self.loader, "__len__") and hasattr(getattr(self.loader, "dataset", ()), "__len__"):
@@ -86,6 +88,7 @@ class Loaded(Feed):
                 rows = np.array(kept)[own].tolist()
                 batch = {name: x[rows] for name, x in batch.items()}
                 named = [None if labels is None else label_of(labels[row], self.class_names) for row in rows]
+                named = [self.readings.get(label, label) for label in named]
                 yield Step(batch, batch, named, [keys[row] for row in rows], share)
 
     def taken(self, inputs: int | None) -> Fixed:
@@ -106,8 +109,8 @@ def tensors_of(raw: Any) -> tuple[Batch, Any]:
     )
     if isinstance(inputs, Mapping) and "input_ids" in inputs:
         ids, labels = inputs["input_ids"], inputs.get("label", inputs.get("labels", labels))
-        if "token_type_ids" in inputs and inputs["token_type_ids"].any():
-            raise DataError("token_type_ids mark a pair of texts, which is not supported; give single texts")
+        if "token_type_ids" in inputs:
+            pairs.check_token_types(inputs["token_type_ids"])
         batch = {"input_ids": ids, "attention_mask": inputs.get("attention_mask", torch.ones_like(ids))}
     elif isinstance(inputs, Mapping):
         pixels, labels = Source().parts(inputs)

@@ -1,0 +1,57 @@
+"""Telling a pair of texts, which is refused, from a text and its label."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from lissom.data.labels import Classes, is_number, label_of
+from lissom.errors import DataError
+from lissom.results import Task
+
+_WORD = re.compile(r"[^\s.?!\u3002]{1,40}(\.\w+)*")
+_PHRASE = re.compile(rf"{_WORD.pattern}( {_WORD.pattern}){{0,4}}")
+
+
+def pair_error(cause: str, way_out: str = "give single texts") -> DataError:
+    return DataError(f"{cause}, and a pair of texts is not supported; {way_out}")
+
+
+def check_token_types(token_type_ids: Any) -> None:
+    if token_type_ids.any():
+        raise pair_error("token_type_ids mark a second text")
+
+
+def check_second_items(
+    texts: Sequence[str], seconds: Sequence[Any], task: Task | None, classes: Classes | None
+) -> None:
+    """Refuses rows of (text, second item) unless the second items can be told to be labels."""
+    rows = [
+        (text, label)
+        for text, second in zip(texts, seconds, strict=True)
+        if isinstance(second, str) and isinstance(label := label_of(second), str) and not is_number(label)
+    ]
+    if rows and not _are_labels(rows, task, classes):
+        example = max((second for _, second in rows), key=len)[:40]
+        raise pair_error(
+            f"the second item of a row, {example!r}, looks like a text and not a label",
+            'give single texts or, if it is a label, rows such as {"text": ..., "label": ...}',
+        )
+
+
+def _are_labels(rows: list[tuple[str, str]], task: Task | None, classes: Classes | None) -> bool:
+    if task == "regression":
+        return False
+    values = {second for _, second in rows}
+    are_words = all(map(_WORD.fullmatch, values))
+    repeat = 1 < len(values) <= len(rows) / 2
+    if classes and task in ("classes", "multi-label"):
+        named = sum(
+            classes.knows(value) or all(map(classes.knows, re.split("[;,|]", value))) for value in values
+        )
+        if 2 * named >= len(values):
+            return True
+        fit = are_words and repeat
+    else:
+        fit = are_words or (repeat and all(map(_PHRASE.fullmatch, values)))
+    # A query comes with several documents, but a text has one label.
+    return fit and 2 * len({text for text, _ in rows}) > len(set(rows))

@@ -1,0 +1,113 @@
+"""The input and the label cells of one row, whatever holds it."""
+
+import io
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lissom.data import pairs
+from lissom.data.columns import Columns, Layout
+from lissom.data.labels import is_missing
+from lissom.errors import DataError, UnreadableError
+
+# Stands for the column of a row's second item, which has no name.
+SECOND = object()
+Cells = dict[Any, Any]  # what may be a row's label, by column
+
+
+def split(row: Any, columns: Columns, layout: Layout | None = None) -> tuple[Any, Cells]:
+    """A row's input, or an UnreadableError if it has none; and its label cells."""
+    if isinstance(row, Mapping):
+        return _split_record(row, columns, layout or columns.among(row, prefer_ids=True))
+    if isinstance(row, np.ndarray) and row.dtype.kind in "UO" and row.ndim == 1:
+        row = row.tolist()
+    if not isinstance(row, tuple | list) or not row:
+        return (_text(row) if columns.is_text and is_missing(row) and not isinstance(row, str) else row), {}
+    item, cells = split(row[0], columns) if isinstance(row[0], Mapping) else (row[0], {})
+    if columns.is_text:
+        _check_unnamed(item, row[1:])
+        item = item if isinstance(item, str | UnreadableError) else _text(item)
+    return item, {SECOND: row[1]} if len(row) > 1 else cells
+
+
+def _check_unnamed(item: Any, rest: Any) -> None:
+    """Refuses a row's further items that would change the answer."""
+    if any(isinstance(other, str) and " " in other.strip() for other in rest[1:]):
+        raise pairs.pair_error("a row has a text after its second item")
+    for other in rest if isinstance(item, torch.Tensor | np.ndarray) else ():
+        if item.ndim and getattr(other, "shape", None) == item.shape and {*other.tolist()} <= {0, 1}:
+            raise DataError(
+                "a row has an attention_mask or token_type_ids with no name; "
+                'give rows such as {"input_ids": ..., "attention_mask": ..., "label": ...}'
+            )
+
+
+def _split_record(row: Mapping[Any, Any], columns: Columns, layout: Layout) -> tuple[Any, Cells]:
+    names = layout.label_like if layout.label is None else (layout.label,)
+    item, cells = row.get(layout.input), {name: row.get(name) for name in names}
+    if not columns.is_text:
+        return _image(item), cells
+    if layout.second_text is not None and not is_missing(row.get(layout.second_text)):
+        raise pairs.pair_error(f"the column {layout.second_text!r} holds a second text", "drop the column")
+    tensors = {name: _array(row[name]) for name in layout.tensors if not is_missing(row.get(name))}
+    if "token_type_ids" in tensors:
+        pairs.check_token_types(tensors["token_type_ids"])
+    if isinstance(item := _text(item), str | UnreadableError) or "attention_mask" not in tensors:
+        return item, cells
+    return _attended(_array(item), tensors["attention_mask"]), cells
+
+
+def _array(values: Any) -> np.ndarray:
+    return values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)
+
+
+def _attended(ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """The token ids (length,) that `mask` (length,) keeps."""
+    kept = np.flatnonzero(mask)
+    # Closing a gap would move the later tokens to other positions.
+    if mask.shape != ids.shape or ids.ndim != 1 or (np.diff(kept) > 1).any():
+        raise DataError("an attention_mask must be as long as its input_ids, with zeros only at the ends")
+    return ids[kept]
+
+
+def _text(cell: Any) -> Any:
+    """A cell as a text or as token ids."""
+    if is_missing(cell):
+        return UnreadableError("its row has no text")
+    if isinstance(cell, bytes):
+        return cell.decode(errors="surrogateescape")
+    if not isinstance(cell, Mapping | list | tuple) and not getattr(cell, "ndim", 0):
+        return str(cell)
+    if not isinstance(cell, Mapping):
+        if isinstance(cell, torch.Tensor) or all(isinstance(one, int | np.integer) for one in cell):
+            return cell
+        if len(cell) == 2 and all(isinstance(one, str) for one in cell):
+            raise pairs.pair_error("an input is a list of two texts")
+    raise DataError(f"a text is a {type(cell).__name__} of other values; give one string a row")
+
+
+def _image(cell: Any) -> Any:
+    if isinstance(cell, Mapping) and "bytes" in cell:  # a Hugging Face photo that is not decoded
+        cell = cell["bytes"] or cell.get("path")
+    if is_missing(cell):
+        return UnreadableError("its row has no photo")
+    return io.BytesIO(cell) if isinstance(cell, bytes) else cell
+
+
+def beside(folder: Path, item: Any) -> Any:
+    """A table's path to a photo, as seen from the table's folder. It may have been written on Windows."""
+    return folder / item.strip().replace("\\", "/") if isinstance(item, str) else item
+
+
+def unbatched(batch: Any, columns: Columns) -> Iterator[Any]:
+    """The rows of a loader's batch."""
+    if isinstance(batch, Mapping):
+        names = columns.among(batch, prefer_ids=True).names
+        return (dict(zip(names, row, strict=True)) for row in zip(*map(batch.get, names), strict=True))
+    if isinstance(batch, tuple | list) and not isinstance(batch[0], str):
+        parts = (unbatched(part, columns) if isinstance(part, Mapping) else part for part in batch)
+        return zip(*parts, strict=True)
+    return iter(batch)
