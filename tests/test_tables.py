@@ -153,6 +153,8 @@ def test_bad_json_lines_name_the_line(content, message, tmp_path):
         ("label_text", ["good", "", "bad"], MOODS, [1, -1, 0]),
         ("Target", [1, 0, 0], MOODS, [1, 0, 0]),
         ("category", ["good", "bad", "bad"], MOODS, [1, 0, 0]),
+        ("label", [1.5, 1.0, 0.5], ["0.5", "1.0", "1.5"], [2, 1, 0]),
+        ("label", [0.7, 1.0, 0.0], MOODS, "0.7 is a score"),
         ("label", [-1, 1, 1], MOODS, "label -1 matches none"),
         ("label", [0, 5, 1], "12345", "neither all names nor all"),
         ("label", [0, 1, 2], "021", "either the names or"),
@@ -173,6 +175,12 @@ def test_one_table_gives_one_result_in_every_format(column, labels, names, expec
 def test_an_embedder_keeps_a_negative_class(tmp_path):
     for data in every_format(pd.DataFrame({"text": [*"abc"], "label": [-1, 1, None]}), tmp_path):
         assert places(data, [], "embedding") == [0, 1, -1]
+
+
+def test_scores_are_not_classes_for_an_embedder(tmp_path):
+    for data in every_format(pd.DataFrame({"text": [*"abc"], "label": [0.5, 1.0, 2.0]}), tmp_path):
+        with pytest.warns(UserWarning, match="scores"):
+            assert places(data, [], "embedding") == [-1] * 3
 
 
 def test_a_column_that_may_hold_labels_is_not_passed_over_in_silence():
@@ -348,7 +356,8 @@ def test_what_a_cross_encoder_is_given_is_refused():
 def test_texts_with_labels_are_not_pairs(task, labels):
     rows = [(f"text {number}", label) for number, label in enumerate(labels)]
     for data in (rows, [*map(list, rows)]):
-        assert read(data, task=task, names=["bad", "very good"]) == [(text, str(x)) for text, x in rows]
+        texts, found = zip(*read(data, task=task, names=["bad", "very good"]), strict=True)
+        assert [*texts] == [text for text, _ in rows] and (task == "regression" or [*found] == labels)
 
 
 def test_an_attention_mask_is_applied():

@@ -79,7 +79,7 @@ def _of_lines(content: str, outputs: int, is_table: bool) -> list[str]:
     if (is_table or len(lines) > outputs) and all(_HEADING.fullmatch(cell.strip()) for cell in headings):
         lines = lines[1:]
     for pattern in _NUMBERED:
-        found = [match.group("index", "name") for line in lines if (match := pattern.fullmatch(line))]
+        found = [(match["index"], match["name"]) for line in lines if (match := pattern.fullmatch(line))]
         if 2 * len(found) <= len(lines):
             continue
         if len(found) < len(lines):
@@ -94,7 +94,7 @@ def _of_lines(content: str, outputs: int, is_table: bool) -> list[str]:
 
 def _cells(names: list[str], is_table: bool) -> list[str]:
     """In a table, an unquoted delimiter starts another column."""
-    names = [name.rstrip(",;\t") for name in names]
+    names = [name.rstrip(",;\t" if is_table else "") for name in names]
     mark = r"\t|[,;]\S" if is_table else r"\t"
     if wide := [name for name in names if re.search(mark, name) and _unquoted(name) == name]:
         raise ValueError(f"{wide[0]!r} has several columns; keep the name, and at most an index")

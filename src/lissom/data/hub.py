@@ -1,13 +1,18 @@
 """Data sets on the Hub, named as `hf:NAME` with options between commas."""
 
 import io
+import re
 from dataclasses import dataclass, fields
+from functools import partial
+from pathlib import PurePosixPath
 from typing import Any
 
 from lissom.data.images import as_unreadable
 from lissom.errors import DataError, first_line, some
 
 PREFIX = "hf:"
+# A file in an archive that is on this machine, and at no other address.
+_IN_ARCHIVE = re.compile(r"(zip|tar)://(?!.*://).+::.+")
 
 
 def is_hub(data: object) -> bool:
@@ -42,7 +47,7 @@ class HubData:
         except ImportError as error:
             raise DataError("hf: data needs the datasets library; run `pip install datasets`") from error
         try:
-            rows = datasets.load_dataset(self.name, self.config, split=self.split, revision=self.revision)
+            rows = self._loaded(datasets)
         except Exception as error:  # a data set's files can fail in any of their readers
             raise DataError(
                 f"cannot load {PREFIX}{self.name} ({first_line(error.__cause__ or error)}); "
@@ -53,6 +58,26 @@ class HubData:
                 raise DataError(f"{PREFIX}{self.name} has the splits {some(rows)}; name one with ,split=")
             rows = rows["train" if "train" in rows else next(iter(rows))]
         return rows
+
+    def _loaded(self, datasets: Any) -> Any:
+        load = partial(
+            datasets.load_dataset, self.name, self.config, split=self.split, revision=self.revision
+        )
+        try:
+            return load()
+        except datasets.exceptions.DatasetGenerationError as error:
+            # For class folders within an archive, the library takes the archive's own folder for the class.
+            if "Invalid string class label" not in str(error.__cause__):
+                raise
+        rows = load(drop_labels=True)
+        if isinstance(rows, dict):
+            return {name: _labelled_by_folder(split) for name, split in rows.items()}
+        return _labelled_by_folder(rows)
+
+
+def _labelled_by_folder(rows: Any) -> Any:
+    paths = (photo["path"].partition("::")[0] for photo in undecoded(rows)["image"])
+    return rows.add_column("label", [PurePosixPath(path.split("://")[-1]).parent.name for path in paths])
 
 
 def undecoded(rows: Any) -> Any:
@@ -69,7 +94,7 @@ def undecoded(rows: Any) -> Any:
 
 def opened(item: Any) -> Any:
     """A data set's photo. One within an archive has a path such as "zip://cat/1.png::/data/train.zip"."""
-    if not (isinstance(item, str) and item.startswith(("zip://", "tar://", "hf://"))):
+    if not (isinstance(item, str) and _IN_ARCHIVE.fullmatch(item)):
         return item
     from datasets.utils.file_utils import xopen
 

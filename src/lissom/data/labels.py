@@ -22,8 +22,8 @@ Label = str | int | None
 
 UNLABELLED = -1
 _IGNORE_INDEX = -100  # PyTorch's mark for a row with no label
-_WHOLE = re.compile(r"([-+]?\d{1,18})(\.0*)?")
-_FRACTION = re.compile(r"[-+]?(\d*\.\d+|\d+(?=e))(e[-+]?\d+)?")
+_WHOLE = re.compile(r"([-+]?\d{1,18})(\.0*)?(e\+0+)?")
+_FRACTION = re.compile(r"(?i)[-+]?(\d*\.\d+|\d+(?=e[-+]))(e[-+]\d+)?")
 _BOOLEANS = {"false": 0, "true": 1}
 
 
@@ -48,7 +48,7 @@ def is_missing(cell: Any) -> bool:
     return is_null or (isinstance(cell, float | np.floating) and bool(np.isnan(cell)))
 
 
-def label_of(cell: Any, names: list[str] | None = None) -> Label:
+def label_of(cell: Any, names: list[str] | None = None, classes: "Classes | None" = None) -> Label:
     """A cell as a label, the same for 1, 1.0 and "1". `names` are what the data set's indices mean."""
     cell = cell.tolist() if hasattr(cell, "tolist") else cell
     if is_missing(cell):
@@ -60,8 +60,13 @@ def label_of(cell: Any, names: list[str] | None = None) -> Label:
     text = (cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)).strip()
     if text.casefold() in _BOOLEANS:
         return text.capitalize()
+    number = _whole(text)
+    if number is None and _FRACTION.fullmatch(text) and not (classes and classes.knows(text)):
+        return UnusableLabel.because(
+            f"the label {text} is a score, not a class; give classes, or use --no-labels"
+        )
     # A code such as 007 keeps its zeros.
-    if (number := _whole(text)) is None or re.match(r"0\d", text):
+    if number is None or re.match(r"0\d", text):
         return text
     if number == _IGNORE_INDEX or (names and number < 0):
         return None
@@ -186,7 +191,7 @@ class Classes:
         if isinstance(label, UnusableLabel):
             raise DataError(label.reason)
         key = _plain(str(label))
-        attempts = zip(self._lookups, (key, key, str(int(key)) if key.isdecimal() else key), strict=True)
+        attempts = zip(self._lookups, (key, key, str(_whole(label))), strict=True)
         found = [lookup[text] for lookup, text in attempts if text in lookup]
         if isinstance(label, int):
             found = [self._lookups[-1][key]] if key in self._lookups[-1] else []
@@ -236,8 +241,7 @@ def match_labels(task: Task, classes: Classes, labels: Sequence[Label]) -> tuple
     if task == "classes":
         return classes, classes.match(labels)
     if task == "embedding":
-        distinct = set(labels)
-        if any(isinstance(one, UnusableLabel) or _FRACTION.fullmatch(str(one)) for one in distinct):
+        if any(isinstance(label, UnusableLabel) for label in labels):
             warnings.warn("the labels are scores or lists, not classes, so they are not used", stacklevel=2)
         elif len(own := Classes.of_data(labels)) > 1:
             return own, own.match([None if label is None else str(label) for label in labels])

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from lissom.data.labels import Classes, is_number, label_of
+from lissom.data.labels import Classes, is_missing, is_number
 from lissom.errors import DataError
 from lissom.results import Task
 
@@ -26,9 +26,9 @@ def check_second_items(
 ) -> None:
     """Refuses rows of (text, second item) unless the second items can be told to be labels."""
     rows = [
-        (text, label)
+        (text, second.strip())
         for text, second in zip(texts, seconds, strict=True)
-        if isinstance(second, str) and isinstance(label := label_of(second), str) and not is_number(label)
+        if isinstance(second, str) and not is_missing(second) and not is_number(second.strip())
     ]
     if rows and not _are_labels(rows, task, classes):
         example = max((second for _, second in rows), key=len)[:40]

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ Cells = dict[Any, Any]  # what may be a row's label, by column
 def split(row: Any, columns: Columns, layout: Layout | None = None) -> tuple[Any, Cells]:
     """A row's input, or an UnreadableError if it has none; and its label cells."""
     if isinstance(row, Mapping):
-        return _split_record(row, columns, layout or columns.among(row, prefer_ids=True))
+        return _split_record(row, columns, layout or _layout(columns, tuple(row)))
     if isinstance(row, np.ndarray) and row.dtype.kind in "UO" and row.ndim == 1:
         row = row.tolist()
     if not isinstance(row, tuple | list) or not row:
@@ -31,6 +32,11 @@ def split(row: Any, columns: Columns, layout: Layout | None = None) -> tuple[Any
         _check_unnamed(item, row[1:])
         item = item if isinstance(item, str | UnreadableError) else _text(item)
     return item, {SECOND: row[1]} if len(row) > 1 else cells
+
+
+@lru_cache(maxsize=16)
+def _layout(columns: Columns, names: tuple[Any, ...]) -> Layout:
+    return columns.among(names, prefer_ids=True)
 
 
 def _check_unnamed(item: Any, rest: Any) -> None:
@@ -105,9 +111,13 @@ def beside(folder: Path, item: Any) -> Any:
 def unbatched(batch: Any, columns: Columns) -> Iterator[Any]:
     """The rows of a loader's batch."""
     if isinstance(batch, Mapping):
-        names = columns.among(batch, prefer_ids=True).names
+        names = _layout(columns, tuple(batch)).names
         return (dict(zip(names, row, strict=True)) for row in zip(*map(batch.get, names), strict=True))
-    if isinstance(batch, tuple | list) and not isinstance(batch[0], str):
-        parts = (unbatched(part, columns) if isinstance(part, Mapping) else part for part in batch)
-        return zip(*parts, strict=True)
-    return iter(batch)
+    if not isinstance(batch, tuple | list) or isinstance(batch[0], str):
+        return iter(batch)
+    if all(isinstance(row, Mapping) for row in batch):
+        return iter(batch)
+    inputs = unbatched(batch[0], columns) if isinstance(batch[0], Mapping) else batch[0]
+    # A third item may be a second text or a mask, which must be seen to be refused.
+    further = [part for part in batch[2:] if columns.is_text and not isinstance(part, Mapping)]
+    return zip(inputs, *batch[1:2], *further, strict=True)

@@ -2,7 +2,6 @@
 
 import os
 import traceback
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,11 +17,12 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from lissom.data import folders, hub, pairs, rows, tables, text_files
 from lissom.data.columns import Columns, Layout
 from lissom.data.images import as_unreadable
-from lissom.data.labels import Classes, Label, UnusableLabel, is_missing, is_number, label_of
+from lissom.data.label_columns import chosen_labels
+from lissom.data.labels import Classes, Label, is_missing, label_of
 from lissom.data.literal import is_literal_text
 from lissom.data.tensors import TensorPreprocessing
 from lissom.data.texts import TextPreprocessing
-from lissom.errors import DataError, OptionError, legible, some
+from lissom.errors import DataError, OptionError, legible
 from lissom.results import Task
 
 __all__ = ["Example", "Label", "Source", "TableOptions", "is_literal_text", "label_of", "source_for"]
@@ -257,30 +257,10 @@ class Source:
             return examples
         for name, column in columns.items():
             names = class_names.get(name) or self.class_names(dataset, name)
-            columns[name] = [label_of(cell, names) for cell in column]
-        sure = [columns[name] for name in columns if name is rows.SECOND or self.columns.is_label(name)]
-        if sure:
-            # Rows of a stream may differ in where they have it.
-            labels = [next((one for one in row if one is not None), None) for row in zip(*sure, strict=True)]
-        else:
-            labels = self._among_label_like(columns) or [None] * len(examples)
+            columns[name] = [label_of(cell, names, self.classes) for cell in column]
+        # Only commands that measure quality draw a sample, so only they need to hear of a column left unused.
+        labels = chosen_labels(columns, self.columns, self.task, self.classes, warn=not self.whole)
         return [example._replace(label=label) for example, label in zip(examples, labels, strict=True)]
-
-    def _among_label_like(self, columns: dict[Any, list[Label]]) -> list[Label] | None:
-        """The labels in a column such as `target`, if it holds the model's classes."""
-        values = {name: own for name, column in columns.items() if (own := set(column) - {None})}
-        classes = self.classes if self.task == "classes" else None
-        fitting = [name for name, own in values.items() if classes and _fits(own, classes)]
-        if len(fitting) > 1:
-            reason = f"the columns {some(fitting)} could each be the labels; name one with --label-column"
-            return [UnusableLabel.because(reason)] * len(columns[fitting[0]])
-        if not fitting and values and self.task in ("classes", "embedding") and not self.whole:
-            warnings.warn(
-                f"the column {some(values)} is not used as labels, so quality is agreement with the "
-                "original; name it with --label-column, or use --no-labels",
-                stacklevel=2,
-            )
-        return columns[fitting[0]] if fitting else None
 
     def parts(self, row: Mapping[Any, Any]) -> tuple[Any, Any]:
         """The inputs and the labels in a batch of named columns."""
@@ -325,12 +305,6 @@ def source_for(
     columns = Columns(table.text_column or table.image_column, table.label_column, is_text, scores_pairs)
     tensors = isinstance(preprocessing, TensorPreprocessing)
     return Source(columns, whole, labels, tensors, table.encoding, task, classes)
-
-
-def _fits(values: set[Any], classes: Classes) -> bool:
-    """Whether these are a classifier's labels. One class's name shows it; a number may be any code."""
-    words = [value for value in values if not is_number(value)]
-    return any(map(classes.knows, words)) if words else all(map(classes.knows, values))
 
 
 def _is_text_row(row: object) -> bool:

@@ -111,7 +111,7 @@ def _parquet(path: Path, columns: Columns) -> Table:
 
 
 def _sheets(content: io.BytesIO) -> dict[str, list[Sequence[Any]]]:
-    import openpyxl
+    import openpyxl  # type: ignore[import-untyped]
 
     with zipfile.ZipFile(content) as archive:
         text_files.check_size(sum(member.file_size for member in archive.infolist()))
