@@ -4,22 +4,23 @@ import copy
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from lissom.api.load import Overrides, is_lissoms, open_original
 from lissom.distilling.parties import Hidden, Party, encoder_refit, foreign_refit
 from lissom.errors import ModelError, UnsupportedError
-from lissom.families import foreign
+from lissom.families import adapters, foreign
 from lissom.families.anatomy import Upstream
+from lissom.families.bert import SentenceModel
 from lissom.families.foreign import Adapted, Foreign
-from lissom.families.sharing import sharing_tensors
+from lissom.families.loading import Loader
+from lissom.families.parity import check_parity
 from lissom.nn import Encoder
 
 
 def _is_upstream(model: object) -> bool:
     """Whether transformers, which takes seconds to import, has anything to say about it."""
-    return not isinstance(model, nn.Module) or "transformers" in type(model).__module__
+    return not isinstance(model, nn.Module) or "transformers" in type(adapters.unwrapped(model)).__module__
 
 
 def _language_model(model: object, overrides: Overrides, device: str, trained: bool) -> Party | None:
@@ -30,6 +31,10 @@ def _language_model(model: object, overrides: Overrides, device: str, trained: b
 
     if not (language := find_language_model(model, overrides)):
         return None
+    if trained and isinstance(model, nn.Module) and adapters.has_adapter(model):
+        raise ModelError(
+            "a loaded language model is trained whole, and this one has an adapter; merge it first"
+        )
     if trained and language.loaded:
         decoder = Decoder(language.loaded.to(device))
     else:
@@ -59,7 +64,7 @@ def _of_foreign(found: Foreign, overrides: Overrides) -> Party:
         found.name,
         found.revision,
         Adapted(model),
-        model,
+        model.body if isinstance(model, SentenceModel) else model,
         preprocessing,
         found.task,
         classes,
@@ -76,10 +81,13 @@ def open_teacher(model: Any, overrides: Overrides, device: str) -> Party:
     except UnsupportedError:
         original = None
     if original is None:
-        if isinstance(model, nn.Module):
-            found = foreign.described(sharing_tensors(model).eval().float(), overrides.tokenizer)
-        else:
-            found = foreign.load(model, overrides.revision, overrides.tokenizer)
+        found = Loader(
+            overrides.revision,
+            overrides.arch,
+            overrides.tokenizer,
+            overrides.prompt,
+            weights_key=overrides.weights_key,
+        ).read(model)
         found.model.to(device)
         return _of_foreign(found, overrides)
     root = original.anatomy.model
@@ -103,11 +111,11 @@ def open_student(model: Any, tokenizer: Any, device: str) -> Party:
     if party := _language_model(model, overrides, device, trained=True):
         return party
     if isinstance(model, nn.Module):
-        return _of_foreign(foreign.described(model.to(device), tokenizer), overrides)
+        return _of_foreign(Loader(tokenizer=tokenizer).describe(model.to(device)), overrides)
     try:
         original = open_original(model, Overrides(), any_head=True)
     except UnsupportedError:
-        found = foreign.load(model)
+        found = Loader().read(model)
         found.model.to(device)
         return replace(_of_foreign(found, overrides), refit=lambda: foreign_refit(found.without_head()))
     if original.spec.gates:
@@ -126,19 +134,17 @@ def open_student(model: Any, tokenizer: Any, device: str) -> Party:
         original.signature.task,
         original.classes,
         pretrained=True,
-        refit=lambda: encoder_refit(encoder),
+        refit=lambda: encoder_refit(encoder.changed(head=replace(encoder.spec.head, truncate_dim=None))),
     )
 
 
-@torch.no_grad()
 def _check_conversion(encoder: Encoder, original: Any, device: str) -> None:
-    from lissom.families.convert import check_parity
     from lissom.runtime.folder import probe_inputs
 
     inputs = probe_inputs(original.preprocessing)
     check_parity(
-        encoder(**{name: x.to(device) for name, x in inputs.items()}).cpu(),
-        Upstream(original.anatomy)(**inputs),
+        lambda: encoder(**{name: x.to(device) for name, x in inputs.items()}),
+        lambda: Upstream(original.anatomy)(**inputs),
     )
 
 

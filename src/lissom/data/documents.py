@@ -1,7 +1,8 @@
 """From a text to the token ids that a causal language model takes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
@@ -15,7 +16,7 @@ BATCH_TOKENS = 512
 
 @dataclass(frozen=True)
 class DocumentPreprocessing(TextPreprocessing):
-    """Keeps the first `max_length` tokens. Padding comes last, where no token can attend to it."""
+    """Keeps `max_length` tokens. Padding comes last, where no token can attend to it."""
 
     special_tokens: bool = True
     chat: Callable[[str], str] | None = field(default=None, repr=False)  # makes a text a user's message
@@ -42,8 +43,9 @@ class DocumentPreprocessing(TextPreprocessing):
     def framing(self) -> tuple[list[int], list[int]]:
         return [] if self.start_id is None else [self.start_id], []
 
-    def collate(self, prepared: Sequence[np.ndarray]) -> Batch:
-        return super().collate([ids[: self.max_length] for ids in prepared])
+    @cached_property
+    def _special_counts(self) -> tuple[int, int]:
+        return super()._special_counts if self.tokenizer else (0, 0)
 
 
 def real(batch: Batch, values: Tensor) -> Tensor:

@@ -1,23 +1,26 @@
 """From a text to the token ids that a model takes."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer
 
 from lissom.data.batch import Batch
-from lissom.errors import DataError, OptionError, UnreadableError
+from lissom.errors import DataError, OptionError, UnreadableError, some
 
 MAX_CHARACTERS = 1_000_000
+# One bare word is meant as a name: as a prefix, it would run into the text's first word.
+_PROMPT_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_.-]*(?<=[A-Za-z0-9])")
 
 
 @dataclass(frozen=True)
 class TextPreprocessing:
-    """Put `prompt` before the text, tokenise, and keep `max_length` tokens, the closing one included."""
+    """Put `prompt` before the text, tokenise, and keep `max_length` tokens, the special ones included."""
 
     max_length: int
     positions: int  # the most that the model can take
@@ -26,6 +29,7 @@ class TextPreprocessing:
     prompt: str = ""
     prompts: dict[str, str] = field(default_factory=dict)  # those that the model names
     tokenizer: str = field(default="", repr=False)  # as JSON; with none, the model only takes token ids
+    truncation_side: Literal["right", "left"] = "right"  # the end that a long text loses
 
     chunk: ClassVar = 64  # inputs that one thread prepares at a time
 
@@ -33,11 +37,17 @@ class TextPreprocessing:
         """`prompt` is the name of one of the model's own, or the text itself."""
         if max_length is not None and not 3 <= max_length <= self.positions:
             raise OptionError(f"--max-length must be from 3 to {self.positions} tokens for this model")
+        if prompt and prompt not in (self.prompt, *self.prompts) and _PROMPT_NAME.fullmatch(prompt):
+            named = f"give one of {some(list(self.prompts))}, or" if self.prompts else "give"
+            raise OptionError(
+                f"the model has no prompt named {prompt!r}; {named} the text itself, such as {prompt + ': '!r}"
+            )
         prompt = self.prompt if prompt is None else self.prompts.get(prompt, prompt)
         return replace(self, prompt=prompt, max_length=max_length or self.max_length)
 
     def __str__(self) -> str:
-        return f"at most {self.max_length} tokens" + (
+        last = "the last " if self.truncation_side == "left" else ""
+        return f"at most {last}{self.max_length} tokens" + (
             f", after the prompt {self.prompt!r}" if self.prompt else ""
         )
 
@@ -50,18 +60,36 @@ class TextPreprocessing:
         tokenizer = Tokenizer.from_str(self.tokenizer)
         tokenizer.no_padding()
         # One too many, so that a text that was cut can be told from one that just fits.
-        tokenizer.enable_truncation(self.max_length + 1)
+        tokenizer.enable_truncation(self.max_length + 1, direction=self.truncation_side)
         return tokenizer
 
     def tokenizer_file(self) -> str:
         """As JSON, set to truncate and pad as lissom does."""
         tokenizer = Tokenizer.from_str(self.tokenizer)
-        tokenizer.enable_truncation(self.max_length)
+        tokenizer.enable_truncation(self.max_length, direction=self.truncation_side)
         tokenizer.enable_padding(pad_id=self.pad_id, pad_token=tokenizer.id_to_token(self.pad_id))
         return tokenizer.to_str()
 
     def _completed(self, text: str) -> str:
-        return self.prompt + text[:MAX_CHARACTERS]
+        return self.prompt + (
+            text[-MAX_CHARACTERS:] if self.truncation_side == "left" else text[:MAX_CHARACTERS]
+        )
+
+    @cached_property
+    def _special_counts(self) -> tuple[int, int]:
+        """How many tokens at the start and at the end truncation leaves alone."""
+        if not self.tokenizer:
+            return 0, 1
+        opening, closing = self._added_tokens()
+        return len(opening), len(closing)
+
+    def _truncated(self, ids: np.ndarray) -> np.ndarray:
+        """(length,) -> (at most `max_length`,)."""
+        if (extra := len(ids) - self.max_length) <= 0:
+            return ids
+        opening, closing = self._special_counts
+        start = opening if self.truncation_side == "left" else self.max_length - closing
+        return np.delete(ids, slice(start, start + extra))
 
     @property
     def _wrapped(self) -> bool:
@@ -86,21 +114,22 @@ class TextPreprocessing:
         if ids.ndim != 1 or ids.dtype.kind not in "iu":
             raise DataError(f"an input is a {type(item).__name__}, and the model takes text; give strings")
         ids = self._unpadded(ids)
-        self.arguments(ids[None, : self.max_length])
+        self.arguments(self._truncated(ids)[None])
         return ids.astype(np.int32)
 
     def pieces(self, item: object) -> list[str]:
         """Each token that the model reads, as its part of the text. It is empty within a character."""
-        ids = self.collate([self.prepare(item)])["input_ids"][0].tolist()
+        ids = self._truncated(prepared := self.prepare(item)).tolist()
         if not isinstance(item, str):
             return [*map(self.spelt, ids)]
         encoding = self._tokenizer.encode(text := self._completed(item), add_special_tokens=self._wrapped)
+        offsets, added = encoding.offsets, encoding.special_tokens_mask
         pieces, reached = [], 0
-        for token, own, (_, end), added in zip(
-            ids, encoding.ids, encoding.offsets, encoding.special_tokens_mask, strict=False
-        ):
-            written = token == own and not (added and end == 0)
-            pieces.append(text[reached:end] if written else self.spelt(token))
+        if self.truncates(prepared) and self.truncation_side == "left":
+            reached = offsets[self._special_counts[0]][1]
+        for token, place in zip(ids, self._truncated(np.arange(len(prepared))), strict=True):
+            end = offsets[place][1]
+            pieces.append(self.spelt(token) if added[place] and end == 0 else text[reached:end])
             reached = max(reached, end)
         return pieces
 
@@ -111,9 +140,10 @@ class TextPreprocessing:
 
     def framing(self) -> tuple[list[int], list[int]]:
         """The special tokens that go before a text, and after it."""
-        if not self.tokenizer:
-            return [], []
-        encoding = self._tokenizer.encode("a")
+        return self._added_tokens() if self.tokenizer else ([], [])
+
+    def _added_tokens(self) -> tuple[list[int], list[int]]:
+        encoding = self._tokenizer.encode("a", add_special_tokens=self._wrapped)
         added = encoding.special_tokens_mask
         return encoding.ids[: added.index(0)], encoding.ids[len(added) - added[::-1].index(0) :]
 
@@ -132,7 +162,7 @@ class TextPreprocessing:
         lengths = np.minimum([len(ids) for ids in prepared], self.max_length)
         padded = np.full((len(prepared), lengths.max()), self.pad_id, np.int64)
         for row, ids, length in zip(padded, prepared, lengths, strict=True):
-            row[: length - 1], row[length - 1] = ids[: length - 1], ids[-1]
+            row[:length] = self._truncated(ids)
         mask = (np.arange(lengths.max()) < lengths[:, None]).astype(np.int64)
         return {"input_ids": torch.from_numpy(padded), "attention_mask": torch.from_numpy(mask)}
 

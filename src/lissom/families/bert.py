@@ -39,6 +39,12 @@ class SentenceModel(nn.Module):
         )
 
 
+def first_position(body: Any) -> int:
+    """RoBERTa, MPNet and their like count positions from after their padding id."""
+    table = getattr(getattr(body, "embeddings", None), "position_embeddings", None)
+    return 0 if (padding := getattr(table, "padding_idx", None)) is None else padding + 1
+
+
 def _blocks(body: Any) -> tuple[list[tuple[Sublayer, Sublayer]], nn.Module]:
     """And their activation."""
     width = body.config.hidden_size // body.config.num_attention_heads
@@ -66,8 +72,11 @@ def _anatomy(model: nn.Module, body: Any, head: HeadSpec, dense: list[parts.Dens
     config, embeddings = body.config, body.embeddings
     if getattr(config, "is_decoder", False):
         raise ModelError("is_decoder=True is not supported; use the model as an encoder")
-    # RoBERTa and MPNet count positions from after their padding id.
-    first = getattr(embeddings, "padding_idx", -1) + 1
+    if (kind := getattr(config, "position_embedding_type", "absolute")) not in ("absolute", None):
+        raise ModelError(
+            f"position_embedding_type={kind!r} is not supported; give one with absolute positions"
+        )
+    first = first_position(body)
     positions, reach = embeddings.position_embeddings.weight, _MPNET_REACH * (config.model_type == "mpnet")
     blocks, activation = _blocks(body)
     stem = WordSpec(embeddings.word_embeddings.num_embeddings, len(positions) - first, reach)

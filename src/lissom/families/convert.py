@@ -1,4 +1,4 @@
-"""From an upstream model to lissom's own encoder, and the check that nothing was lost."""
+"""From an upstream model to lissom's own encoder."""
 
 from collections.abc import Callable
 from typing import Any
@@ -37,7 +37,6 @@ FAMILIES: dict[str, Family] = {
     "timm.SwinTransformer": swin.from_timm,
     "lissom.SentenceModel": bert.embedder,
 }
-PARITY_TOLERANCE = 2e-3
 # One ONNX file holds 2 GB.
 MAX_PARAMETERS = 500_000_000
 
@@ -99,15 +98,3 @@ def convert(anatomy: Anatomy) -> Encoder:
     return Encoder(
         anatomy.spec, {name: weight.detach().contiguous().clone() for name, weight in weights.items()}
     )
-
-
-def check_parity(converted: Tensor, upstream: Tensor) -> None:
-    """Refuses a conversion whose outputs (N, outputs) are not the upstream model's."""
-    if not upstream.isfinite().all():
-        raise ModelError("the model's outputs are not finite; check its weights and its preprocessing")
-    error = float((converted - upstream).norm() / upstream.norm().clamp_min(1e-12))
-    if not error <= PARITY_TOLERANCE:
-        raise ModelError(
-            f"the converted model differs from the original by {error:.1%}, so the original has a setting, "
-            "hook or forward method that lissom does not understand; give the plain model"
-        )

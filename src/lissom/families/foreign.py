@@ -1,6 +1,5 @@
 """Models of any architecture, which lissom can run and train but not take apart."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 from lissom.data.labels import Classes
 from lissom.data.pool import Preprocessing
 from lissom.errors import ModelError
-from lissom.families import parts
 from lissom.results import Task
 
 
@@ -57,7 +55,7 @@ class Adapted(nn.Module):
 
 @dataclass(frozen=True)
 class Foreign:
-    """Whatever is None, the model does not state."""
+    """A model of any architecture, with what it states. Whatever is None, it does not state."""
 
     model: nn.Module
     name: str
@@ -65,6 +63,7 @@ class Foreign:
     preprocessing: Preprocessing | None = None
     task: Task | None = None
     classes: Classes | None = None
+    notes: tuple[str, ...] = ()  # choices that the loader made, which the user should know of
 
     def without_head(self) -> nn.Module:
         """The model, which is changed, as far as its features."""
@@ -78,67 +77,3 @@ def is_pretrained(model: nn.Module) -> bool:
     return any(
         getattr(part, "name_or_path", None) or hasattr(part, "pretrained_cfg") for part in model.modules()
     )
-
-
-def described(model: Any, tokenizer: Any = None, place: Any = None, name: str | None = None) -> Foreign:
-    """A loaded model, with what its library states about it."""
-    name = name or getattr(model, "name_or_path", "") or type(model).__name__
-    if not (hasattr(model, "pretrained_cfg") or hasattr(model, "main_input_name")):
-        return Foreign(model, name)
-    from lissom.families import from_timm
-    from lissom.families.hub import Place, reading
-
-    with reading(name):
-        if hasattr(model, "pretrained_cfg"):
-            channels, *size = model.pretrained_cfg.get("input_size", (3, 224, 224))
-            size = getattr(getattr(model, "patch_embed", None), "img_size", None) or size
-            count, photos = model.num_classes, from_timm.preprocessing(model, channels, tuple(size))
-            task: Task | None = parts.task_of(count) if count else "embedding"
-            return Foreign(model, name, place and place.commit, photos, task, from_timm.classes(model, count))
-        from lissom.families import from_transformers
-
-        place, config = place or Place.of_loaded(model), model.config
-        count = config.num_labels * type(model).__name__.endswith(
-            ("ForImageClassification", "ForSequenceClassification")
-        )
-        preprocessing: Preprocessing | None = None
-        if model.main_input_name == "input_ids":
-            positions = getattr(config, "max_position_embeddings", 512)
-            preprocessing = from_transformers.text_preprocessing(
-                place, tokenizer, config, config.vocab_size, positions
-            )
-        elif model.main_input_name == "pixel_values":
-            size = getattr(config, "image_size", None) or 224
-            sides = (size, size) if isinstance(size, int) else tuple(size)
-            preprocessing = from_transformers.image_preprocessing(
-                place, getattr(config, "num_channels", 3), sides
-            )
-        task = (
-            parts.task_of(count, config.problem_type)
-            if count
-            else "embedding"
-            if model.base_model is model
-            else None
-        )
-        return Foreign(
-            model, name, place and place.commit, preprocessing, task, from_transformers.classes(config, count)
-        )
-
-
-def load(name: str | os.PathLike[str], revision: str | None = None, tokenizer: Any = None) -> Foreign:
-    """Any timm model, and any classifier or bare model of transformers; others lose their head."""
-    from lissom.families import from_timm
-    from lissom.families.hub import Place, reading
-
-    with reading(name := os.fspath(name)):
-        place = Place.of(name, revision)
-        place.fetch_sharded_weights()
-        if "architecture" in place.config:
-            model = from_timm.from_folder(place.folder)
-        else:
-            from lissom.families import from_transformers
-
-            model = from_transformers.any_from_folder(
-                place.folder, (place.config.get("architectures") or [""])[0]
-            )
-    return described(model.float().eval(), tokenizer, place, name)

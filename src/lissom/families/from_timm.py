@@ -1,20 +1,21 @@
 """Loading timm models, and reading what they state about themselves."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import timm
 from timm.data import ImageNetInfo, infer_imagenet_subset
-from torch import nn
+from torch import Tensor, nn
 
 from lissom.data.images import Fit, ImagePreprocessing
 from lissom.data.labels import Classes
 from lissom.errors import ModelError, some
+from lissom.families import parity
+from lissom.families.weights import Weights
 
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _FITS: dict[str, Fit] = {"center": "crop", "squash": "squash", "border": "pad"}
 
 
@@ -32,29 +33,23 @@ def hub_name(name: str) -> str | None:
     return str(config.hf_hub_id)
 
 
-def from_folder(folder: Path) -> nn.Module:
-    model = timm.create_model(f"local-dir:{folder}", pretrained=False)
-    return _filled(model, read_weights(weights_in(folder)), weights_in(folder))
+def from_folder(folder: Path, weights: Weights) -> nn.Module:
+    return _filled(timm.create_model(f"local-dir:{folder}", pretrained=False), weights, folder)
 
 
-def weights_in(folder: Path) -> Path:
-    for name in WEIGHT_FILES:
-        if (folder / name).exists():
-            return folder / name
-    raise ModelError(f"{folder} has no weights; it needs {' or '.join(WEIGHT_FILES)}")
+def from_weights(path: Path, weights: Weights, arch: str) -> nn.Module:
+    """The architecture `arch`, with as many classes, channels and pixels as the weights of `path` have."""
+    stated = timm.get_pretrained_cfg(arch)
 
+    def weight_of(layers: str | Sequence[str] | None) -> Tensor | None:
+        return weights.get(f"{layers if isinstance(layers, str | None) else layers[0]}.weight")
 
-def read_weights(path: Path) -> dict[str, Any]:
-    """The tensors of a safetensors or PyTorch file, bare or in a training checkpoint. Runs no code."""
-    return timm.models.load_state_dict(str(path), weights_only=True)
-
-
-def from_weights(path: Path, arch: str) -> nn.Module:
-    """The architecture `arch`, with as many classes, channels and pixels as the file has."""
-    weights = read_weights(path)
-    options = {"num_classes": len(weights.get("head.weight", weights.get("head.fc.weight", ())))}
-    if "patch_embed.proj.weight" in weights:
-        options["in_chans"] = weights["patch_embed.proj.weight"].shape[1]
+    head, stem = (weight_of(getattr(stated, name, None)) for name in ("classifier", "first_conv"))
+    # An architecture that was published without a head names none.
+    head = next((x for x in (head, weight_of("head"), weight_of("head.fc")) if x is not None), None)
+    options = {"num_classes": 0 if head is None else len(head)}
+    if stem is not None and stem.ndim == 4:
+        options["in_chans"] = stem.shape[1]
     model = timm.create_model(arch, **options)
     if "pos_embed" in weights and getattr(model, "pos_embed", None) is not None:
         extra = weights["pos_embed"].shape[1] - model.pos_embed.shape[1]
@@ -74,14 +69,31 @@ def _filled(model: nn.Module, weights: Mapping[str, Any], path: Path) -> nn.Modu
     return model
 
 
-def preprocessing(model: Any, channels: int, size: tuple[int, int]) -> ImagePreprocessing:
-    config = getattr(model, "pretrained_cfg", None) or {}
-    if len(config.get("mean", ())) != channels:
+def input_shape(model: Any) -> tuple[int, int, int]:
+    """Channels, height and width."""
+    channels, *size = getattr(model, "pretrained_cfg", {}).get("input_size", (3, 224, 224))
+    height, width = getattr(getattr(model, "patch_embed", None), "img_size", None) or size
+    return getattr(model, "in_chans", channels), height, width
+
+
+def preprocessing(model: Any) -> ImagePreprocessing:
+    """What the model states, checked against timm's own transform."""
+    shape = input_shape(model)
+    channels, size = shape[0], shape[1:]
+    if not (stated := getattr(model, "pretrained_cfg", None)):
         return ImagePreprocessing(channels, size, size)
+    config = timm.data.resolve_data_config(pretrained_cfg=stated) | {"input_size": shape}
     high, wide = (math.floor(side / config["crop_pct"]) for side in size)
-    fit = _FITS[config.get("crop_mode", "center")]
-    mean, std = tuple(config["mean"]), tuple(config["std"])
-    return ImagePreprocessing(channels, size, (high, wide), fit, config["interpolation"], mean, std)
+    own = ImagePreprocessing(
+        channels, size, (high, wide), _FITS[config["crop_mode"]], config["interpolation"]
+    )
+    # Those of three colours say nothing about a model that was given other channels.
+    if not all(len(stated.get(name) or ()) in (1, channels) for name in ("mean", "std")):
+        return own
+    own = own.overridden(config["mean"], config["std"])
+    transform = timm.data.create_transform(**config | {"mean": own.mean, "std": own.std})
+    parity.check_photos(own, transform, "timm's transform")
+    return own
 
 
 @cache

@@ -1,37 +1,34 @@
 """Loading transformers models, and reading what they state about themselves."""
 
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
 import transformers
-from PIL import Image
-from tokenizers import Tokenizer, normalizers
 from torch import nn
 
-from lissom.data.images import ImagePreprocessing, Interpolation
 from lissom.data.labels import Classes
-from lissom.data.texts import TextPreprocessing
 from lissom.errors import ModelError, some
-from lissom.families import from_timm, sentence
+from lissom.families import adapters, from_timm
+from lissom.families.checkpoint import Checkpoint, needs_code, quantised
 from lissom.families.convert import FAMILIES, TEXT_BODIES, unsupported
 from lissom.families.decoder import is_decoder
-from lissom.families.hub import Place
+from lissom.families.weights import Weights
 
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model", "tokenizer.model")
-TOKENIZER_FILES = (
-    *VOCABULARY_FILES,
-    "merges.txt",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
+CLASSIFIERS = ("ForImageClassification", "ForImageClassificationWithTeacher", "ForSequenceClassification")
+# Tensors that a model computes for itself, or reads only in pretraining.
+_NOT_READ = (
+    "position_ids",
+    "mask_token",
+    "num_batches_tracked",
+    "relative_position_index",
+    "rotary_emb.inv_freq",
+    ".attn.bias",
+    ".attn.masked_bias",
 )
-_PROCESSORS = ("ViT", "DeiT", "Bit", "CLIP", "Siglip", "ConvNext", "MobileNet")
+_PRETRAINING_HEADS = ("cls.", "lm_head.", "vocab_")
+_LAST_LAYERS = ("classifier", "cls_classifier", "classifier.out_proj", "classifier.1", "score")
 
 
 @contextmanager
@@ -48,150 +45,117 @@ def quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def class_name(config: dict[str, Any], embeds: bool = False, any_head: bool = False) -> str:
-    """The class to load for a `config.json`. Code that comes with a checkpoint is never run."""
-    kind = next(
-        iter(config.get("architectures") or ()), config.get("model_type", "a model of no stated type")
-    )
-    if is_decoder(config.get("model_type"), kind):
+def refuse_unsupported(source: Checkpoint, any_head: bool) -> None:
+    """Refuses, before the long download, an architecture that lissom has no anatomy for."""
+    kind = source.class_name
+    if is_decoder(source.config.get("model_type"), kind) and not source.embeds:
         raise ModelError(
             f"{kind} generates text, so only inspect, slim and distill take it; "
             "run it with transformers' AutoModelForCausalLM"
         )
     body = kind.partition("For")[0].removesuffix("Model") + "Model"
-    # A sentence-transformers folder uses the bare encoder, whatever head it was pretrained with.
-    if embeds or (any_head and body in TEXT_BODIES and f"transformers.{kind}" not in FAMILIES):
-        kind = body
-    if kind not in TEXT_BODIES and (embeds or f"transformers.{kind}" not in FAMILIES):
+    if body in TEXT_BODIES and (kind == body or any_head or source.embeds):
+        return
+    if source.embeds or f"transformers.{kind}" not in FAMILIES:
         raise unsupported(kind)
-    return kind
 
 
-def _needed(keys: Iterable[str], kind: str, any_head: bool = False) -> list[str]:
-    spare: tuple[str, ...] = ("position_ids", "mask_token", "num_batches_tracked", "relative_position_index")
-    spare += () if kind == "BertForSequenceClassification" else ("pooler.",)
-    if kind in TEXT_BODIES:
-        spare += ("cls.", "lm_head.", "vocab_", *(("classifier.", "qa_outputs.") if any_head else ()))
+def class_to_load(source: Checkpoint) -> str:
+    """A classifier whole, and of anything else the bare model."""
+    kind = source.class_name
+    if source.config.get("quantization_config"):
+        raise quantised()
+    if any(name.startswith("AutoModel") for name in source.config.get("auto_map", ())):
+        raise needs_code("the model", "config.json")
+    # sentence-transformers uses the bare encoder, whatever head it was pretrained with.
+    if source.embeds:
+        return "AutoModel"
+    if kind.endswith(CLASSIFIERS) and not hasattr(transformers, kind):
+        raise ModelError(
+            f"{kind} is not a class of transformers; load it yourself, and give the loaded model"
+        )
+    return kind if f"transformers.{kind}" in FAMILIES or kind.endswith(CLASSIFIERS) else "AutoModel"
+
+
+def config_of(source: Checkpoint, weights: Weights | None = None) -> Any:
+    """The configuration, with as many classes as any classifier in `weights` has."""
+    config = transformers.AutoConfig.from_pretrained(source.configured.folder, trust_remote_code=False)
+    for layer in _LAST_LAYERS:
+        if (weight := (weights or {}).get(f"{layer}.weight")) is not None and len(
+            weight
+        ) != config.num_labels:
+            config.id2label, config.label2id, config.problem_type = None, None, None
+            config.num_labels = len(weight)
+    return config
+
+
+def _lacking(model: Any, keys: Iterable[str]) -> list[str]:
+    """Those of the tensors that a checkpoint did not fill which an answer depends on."""
+    bare = model.base_model is model
+    known = f"transformers.{type(model).__name__}" in FAMILIES
+    spare = (*_NOT_READ, *["pooler."] * (bare and (known or model.main_input_name == "input_ids")))
     return sorted(key for key in keys if not any(part in key for part in spare))
 
 
-def from_folder(folder: Path, kind: str, any_head: bool = False) -> nn.Module:
-    with quiet():
-        model, report = getattr(transformers, kind).from_pretrained(folder, output_loading_info=True)
-    # transformers would fill the gaps with random numbers.
-    if missing := _needed(report["missing_keys"], kind):
-        raise ModelError(f"the checkpoint lacks {some(missing)}; give the whole fine-tuned model")
-    if unknown := _needed(report["unexpected_keys"], kind, any_head):
-        raise ModelError(f"the checkpoint has tensors that lissom does not understand, {some(unknown)}")
-    return model
+def _unknown(model: Any, keys: Iterable[str], stated_class: str) -> list[str]:
+    """Those of a checkpoint's tensors that the model has no place for, other than a head that was left off."""
+    keys = [key for key in keys if not any(part in key for part in (*_NOT_READ, "pooler."))]
+    if type(model).__name__ != stated_class:
+        parts = {name for name, _ in model.base_model.named_children()}
+        prefix = f"{model.base_model_prefix}."
+        keys = [key for key in keys if key.removeprefix(prefix).partition(".")[0] in parts]
+    bare = model.base_model is model
+    return sorted(key for key in keys if not (bare and key.startswith(_PRETRAINING_HEADS)))
 
 
-def any_from_folder(folder: Path, kind: str) -> nn.Module:
-    """A classifier whole, and of anything else the bare model."""
-    task = kind.rpartition("For")[2]
-    auto = f"AutoModelFor{task}" if task in ("ImageClassification", "SequenceClassification") else "AutoModel"
+def from_checkpoint(source: Checkpoint, kind: str, **options: Any) -> nn.Module:
+    """The model as the class `kind`, with any adapter merged into it."""
+    source.fetch_weights()
+    supplied = adapters.weights_of(source.own) if source.adapter else {}
     with quiet():
-        model, report = getattr(transformers, auto).from_pretrained(
-            folder, output_loading_info=True, trust_remote_code=False
+        model, report = getattr(transformers, kind).from_pretrained(
+            source.base.folder,
+            config=config_of(source, supplied),
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            trust_remote_code=False,
+            **options,
         )
-    if missing := _needed(report["missing_keys"], kind):
-        raise ModelError(f"the checkpoint lacks {some(missing)}; give the whole model")
-    return model
+    # transformers fills the gaps with random numbers.
+    if misshapen := sorted({key for key, *_ in report["mismatched_keys"]} - supplied.keys()):
+        raise ModelError(f"{some(misshapen)} are not of the size that config.json states; correct it")
+    if missing := _lacking(model, set(report["missing_keys"]) - supplied.keys()):
+        raise ModelError(f"the checkpoint lacks {some(missing)}; give the whole fine-tuned model")
+    if unknown := _unknown(model, report["unexpected_keys"], source.base_class_name):
+        raise ModelError(
+            f"the checkpoint has tensors that lissom does not understand, {some(unknown)}; give the plain model"
+        )
+    return adapters.applied(model, source.own) if source.adapter else model
 
 
-def from_weights(path: Path, folder: Path, kind: str) -> nn.Module:
-    """The architecture in `folder`, with the weights and the number of classes of the file."""
-    weights, model_class = from_timm.read_weights(path), getattr(transformers, kind)
-    settings = model_class.config_class.from_pretrained(folder)
-    for name in ("classifier.weight", "cls_classifier.weight", "classifier.out_proj.weight"):
-        if name in weights and len(weights[name]) != settings.num_labels:
-            settings.num_labels = len(weights[name])
+def from_weights(path: Path, weights: Weights, source: Checkpoint, kind: str) -> nn.Module:
+    """The architecture of `source`, with the weights of `path` and their number of classes."""
+    config = config_of(source, weights)
+    model_class = (
+        transformers.MODEL_MAPPING[type(config)] if kind == "AutoModel" else getattr(transformers, kind)
+    )
     with quiet():
         model, report = model_class.from_pretrained(
-            None, config=settings, state_dict=weights, output_loading_info=True
+            None, config=config, state_dict=weights, output_loading_info=True
         )
-    for problem, keys in (("lacks", "missing_keys"), ("also holds", "unexpected_keys")):
-        if names := _needed(report[keys], kind):
-            raise ModelError(f"{path.name} does not fit the architecture: it {problem} {some(names, 3)}")
+    missing = _lacking(model, report["missing_keys"])
+    unknown = _unknown(model, report["unexpected_keys"], source.class_name)
+    if missing or unknown:
+        problem = f"lacks {some(missing, 3)}" if missing else f"also holds {some(unknown, 3)}"
+        raise ModelError(f"{path.name} does not fit the architecture: it {problem}")
     return model
-
-
-def _size(size: Any) -> tuple[int, int]:
-    if size.get("height"):
-        return size["height"], size["width"]
-    if size.get("shortest_edge") and not size.get("longest_edge"):
-        return size["shortest_edge"], size["shortest_edge"]
-    raise ModelError(f"the image processor's size {size} is not supported; give a height and a width")
-
-
-def image_preprocessing(place: Place | None, channels: int, image: tuple[int, int]) -> ImagePreprocessing:
-    if place is None or not any(map(place.fetch, PROCESSOR_FILES)):
-        return ImagePreprocessing(channels, image, image)
-    with quiet():
-        processor = transformers.AutoImageProcessor.from_pretrained(place.folder, trust_remote_code=False)
-    if not type(processor).__name__.startswith(_PROCESSORS):
-        raise ModelError(
-            f"the image processor {type(processor).__name__} is not supported; use the base model's"
-        )
-    resize = _size(processor.size) if processor.do_resize else image
-    size = _size(processor.crop_size) if getattr(processor, "do_center_crop", False) else resize
-    if type(processor).__name__.startswith("ConvNext") and processor.do_resize:
-        # Below 384 pixels it crops, though it states no crop.
-        resize = (int(size[0] / processor.crop_pct),) * 2 if size[0] < 384 else size
-    # Any rescaling is stated on lissom's scale, where pixels run from 0 to 1.
-    scale = 255 * processor.rescale_factor if processor.do_rescale else 255
-    statistics = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
-    mean, std = (tuple((np.resize(numbers, channels) / scale).tolist()) for numbers in statistics)
-    interpolation = cast(Interpolation, Image.Resampling(processor.resample).name.lower())
-    crop = processor.do_resize and processor.size.get("shortest_edge")
-    crop = crop and not (type(processor).__name__.startswith("ConvNext") and resize == size)
-    return ImagePreprocessing(
-        channels, size, resize, "crop" if crop else "squash", interpolation, mean, std, round_down=True
-    )
-
-
-def tokenizer_of(place: Place | None, tokenizer: Any) -> Any:
-    """`tokenizer` is a loaded one, its name or folder, or None for any in the model's `place`."""
-    if isinstance(tokenizer, str | os.PathLike):
-        place = Place.of(os.fspath(tokenizer))
-    elif tokenizer is not None or place is None:
-        return tokenizer
-    for file in TOKENIZER_FILES:
-        place.fetch(file)
-    source = place.folder
-    # Given a folder with none, transformers makes up a tokenizer that knows no words.
-    if any((source / name).exists() for name in VOCABULARY_FILES):
-        with quiet():
-            return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    if tokenizer is not None:
-        raise ModelError(f"there is no tokenizer in {source}; give --tokenizer the base model's name")
-    return None
-
-
-def text_preprocessing(
-    place: Place | None, tokenizer: Any, config: Any, vocabulary: int, positions: int
-) -> TextPreprocessing:
-    tokenizer = tokenizer_of(place, tokenizer)
-    settings = sentence.Settings.of(place.folder) if place else sentence.Settings(None, False, {}, "")
-    length, pad_id, content = settings.max_length or positions, config.pad_token_id or 0, ""
-    if tokenizer is not None:
-        backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-        if backend.get_vocab_size() > vocabulary:
-            raise ModelError(
-                f"the tokenizer has more tokens than the model's {vocabulary}; give the model's own"
-            )
-        if settings.lower_case:
-            backend.normalizer = normalizers.Sequence(
-                [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
-            )
-        length, content = settings.max_length or tokenizer.model_max_length, backend.to_str()
-    length = min(length, positions)
-    return TextPreprocessing(
-        length, positions, vocabulary, pad_id, settings.prompt, settings.prompts, content
-    )
 
 
 def classes(config: Any, count: int) -> Classes:
+    if not count or count != config.num_labels:
+        return Classes.named(map(str, range(count)))
+    if unnamed := [index for index in range(count) if index not in config.id2label]:
+        raise ModelError(f"id2label in config.json has no name for output {unnamed[0]}; number them from 0")
     names = [str(config.id2label[index]) for index in range(count)]
     known = from_timm.imagenet()
     # Checkpoints word a few of ImageNet's names differently.

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,9 @@ import torch
 from torch import nn
 
 from lissom.data.documents import DocumentPreprocessing
-from lissom.errors import ModelError, OptionError, some
+from lissom.errors import OptionError
+from lissom.families import adapters
+from lissom.families.checkpoint import Checkpoint, quantised
 from lissom.families.decoder import Decoder, is_decoder
 from lissom.families.hub import Place, reading
 from lissom.families.sharing import sharing_tensors
@@ -24,7 +26,7 @@ class LanguageModel:
     """Where a model is to be had. Its weights are read only by `open`."""
 
     name: str
-    place: Place | None
+    source: Checkpoint | None
     config: Any
     tokenizer: Any  # None if it came with none
     loaded: nn.Module | None = None
@@ -34,26 +36,29 @@ class LanguageModel:
     def find(cls, model: Any, revision: str | None = None, tokenizer: Any = None) -> "LanguageModel | None":
         """None if `model` is of another kind."""
         if isinstance(model, nn.Module):
-            config = getattr(model := getattr(model, "_orig_mod", model), "config", None)
-            if not is_decoder(getattr(config, "model_type", None), type(model).__name__):
+            inner = adapters.unwrapped(model := getattr(model, "_orig_mod", model))
+            config = getattr(inner, "config", None)
+            if not is_decoder(getattr(config, "model_type", None), type(inner).__name__):
                 return None
-            with reading(name := model.name_or_path or type(model).__name__):
-                place = Place.of_loaded(model)
-                return cls(name, place, config, _tokenizer(tokenizer, place), model)
+            with reading(name := inner.name_or_path or type(inner).__name__):
+                place = Place.of_loaded(inner, revision)
+                _refuse_quantised(inner)
+                model = adapters.merged(sharing_tensors(model)) if adapters.has_adapter(model) else model
+                source = place and Checkpoint.beside_loaded(place)
+                return cls(name, source, model.config, _tokenizer(tokenizer, source), model)
         if not isinstance(model, str | os.PathLike) or Path(name := os.fspath(model)).expanduser().is_file():
             return None
         with reading(name):
-            stated = (place := Place.of(name, revision)).config
-            if not is_decoder(stated.get("model_type"), (stated.get("architectures") or [""])[0]):
+            source = Checkpoint.of(Place.of(name, revision))
+            if not is_decoder(source.config.get("model_type"), source.class_name) or source.embeds:
                 return None
-            import transformers
+            from lissom.families import from_transformers
 
-            config = transformers.AutoConfig.from_pretrained(place.folder, trust_remote_code=False)
-            return cls(name, place, config, _tokenizer(tokenizer, place))
+            return cls(name, source, from_transformers.config_of(source), _tokenizer(tokenizer, source))
 
     @property
     def revision(self) -> str | None:
-        return self.place.commit if self.place else None
+        return self.source.place.commit if self.source else None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -63,18 +68,16 @@ class LanguageModel:
     def preprocessing(
         self, special_tokens: bool = True, chat_template: bool = False
     ) -> DocumentPreprocessing:
+        from lissom.families import processors
+
         tokenizer, config = self.tokenizer, self.config
         if chat_template and not getattr(tokenizer, "chat_template", None):
             raise OptionError(f"{self.name} has no chat template; drop --chat-template")
-        if tokenizer is not None and len(tokenizer) > config.vocab_size:
-            raise ModelError(
-                f"the tokenizer has more tokens than the model's {config.vocab_size}; give the model's own"
-            )
 
         def chat(text: str) -> str:
             return tokenizer.apply_chat_template([{"role": "user", "content": text}], tokenize=False)
 
-        return DocumentPreprocessing(
+        plain = DocumentPreprocessing(
             max_length=min(DEFAULT_MAX_LENGTH, config.max_position_embeddings),
             positions=config.max_position_embeddings,
             vocabulary=config.vocab_size,
@@ -90,11 +93,11 @@ class LanguageModel:
                 ),
                 0,
             ),
-            tokenizer="" if tokenizer is None else tokenizer.backend_tokenizer.to_str(),
-            special_tokens=special_tokens,
-            chat=chat if chat_template else None,
             start_id=getattr(tokenizer, "bos_token_id", None),
         )
+        plain = processors.with_tokenizer(plain, tokenizer)
+        processors.check_tokenizer(plain, tokenizer)
+        return replace(plain, special_tokens=special_tokens, chat=chat if chat_template else None)
 
     def open(
         self, dtype: torch.dtype, device: str, offload: bool = False, max_memory: str | None = None
@@ -108,11 +111,9 @@ class LanguageModel:
             if not is_offloaded(model):
                 model = model.to(device) if dtype == self.dtype else model.to(device, dtype)
             return Decoder(model.eval())
-        import transformers
+        from lissom.families import from_transformers
 
-        from lissom.families.from_transformers import quiet
-
-        assert self.place
+        assert self.source
         placing: dict[str, Any] = {"device_map": device}
         if offload:
             self._offloaded.append(folder := tempfile.TemporaryDirectory(prefix="lissom-"))
@@ -121,15 +122,11 @@ class LanguageModel:
                 "max_memory": _room(device, max_memory),
                 "offload_folder": folder.name,
             }
-        with reading(self.name), quiet():
-            self.place.fetch_sharded_weights()
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(
-                self.place.folder, dtype=dtype, output_loading_info=True, trust_remote_code=False, **placing
+        with reading(self.name):
+            model = from_transformers.from_checkpoint(
+                self.source, "AutoModelForCausalLM", dtype=dtype, **placing
             )
-        if report["missing_keys"]:
-            raise ModelError(
-                f"the checkpoint lacks {some(sorted(report['missing_keys']))}; give the whole model"
-            )
+        _refuse_quantised(model)
         return Decoder(model.eval())
 
 
@@ -165,17 +162,29 @@ def _room(device: str, most: str | None) -> dict[int | str, int | str]:
     from accelerate.utils import convert_file_size_to_int, get_max_memory
 
     free = get_max_memory()
-    own = "cpu" if device == "cpu" else torch.device(device).index or 0
-    room = free if device == "cuda" and most is None else {place: free[place] for place in (own, "cpu")}
+    # Apple's GPU shares the machine's memory, so Accelerate lists it in place of the CPU.
+    kind = torch.device(device).type
+    if kind == "cpu" and "cpu" not in free:
+        free = {"cpu": free["mps"]}
+    own = kind if kind in ("cpu", "mps") else torch.device(device).index or 0
+    room = (
+        free
+        if device == "cuda" and most is None
+        else {place: free[place] for place in (own, "cpu") if place in free}
+    )
     try:
         return room if most is None else room | {own: convert_file_size_to_int(most)}
     except ValueError:
         raise OptionError(f"--max-memory is a size such as 6GB, not {most!r}") from None
 
 
-def _tokenizer(given: Any, place: Place | None) -> Any:
-    from lissom.families import from_transformers
+def _refuse_quantised(model: Any) -> None:
+    """transformers turns some quantised checkpoints into plain ones as it loads them, and those are taken."""
+    if getattr(model.config, "quantization_config", None):
+        raise quantised()
 
-    if place:
-        place.fetch("generation_config.json")
-    return from_transformers.tokenizer_of(place, given)
+
+def _tokenizer(given: Any, source: Checkpoint | None) -> Any:
+    from lissom.families import processors
+
+    return processors.tokenizer_of(source.places if source else (), given)

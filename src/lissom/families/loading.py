@@ -1,11 +1,11 @@
-"""From whatever the user calls a MODEL to an `Original`.
+"""From whatever the user calls a MODEL to a module with its preprocessing, and then to its anatomy.
 
 transformers takes seconds to import, which users of timm are spared: hence the imports within functions.
 """
 
-import copy
 import os
-import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,19 +13,29 @@ from typing import Any
 import torch
 from torch import nn
 
+from lissom.data.images import ImagePreprocessing
 from lissom.data.labels import Classes
 from lissom.data.pool import Preprocessing
 from lissom.errors import ModelError, OptionError
-from lissom.families import from_timm, sentence
-from lissom.families.anatomy import Anatomy
-from lissom.families.convert import FAMILIES, TEXT_BODIES, anatomy_of, lineage
-from lissom.families.hub import Place, reading
+from lissom.families import adapters, from_timm, parts, sentence
+from lissom.families.checkpoint import Checkpoint, not_an_embedder, quantised
+from lissom.families.convert import FAMILIES, TEXT_BODIES, anatomy_of, lineage, unsupported
+from lissom.families.foreign import Foreign
+from lissom.families.hub import MODULES_FILE, Place, reading
 from lissom.families.original import Original
-from lissom.nn import PatchSpec, WordSpec
+from lissom.families.sharing import copied, sharing_tensors
+from lissom.families.weights import read_weights
+from lissom.nn import PatchSpec
+from lissom.results import Task
 
 
 @dataclass(frozen=True)
 class Loader:
+    """Reads a Hub or timm name, a folder, a weights file or a loaded model.
+
+    The preprocessing that it finds is checked against the upstream library's, from raw texts or photos.
+    """
+
     revision: str | None = None
     arch: str | None = None
     tokenizer: Any = None  # a name, a folder or a loaded one
@@ -34,97 +44,184 @@ class Loader:
     weights_key: str | None = None  # which of a checkpoint's several sets of weights
 
     def load(self, model: object) -> Original:
-        """Loads a Hub or timm name, a folder or a weights file, or copies a loaded model."""
-        if not isinstance(model, nn.Module | str | os.PathLike):
-            raise ModelError(
-                f"a {type(model).__name__} is not a model; give a name, a path or a loaded model"
-            )
-        name = type(model).__name__ if isinstance(model, nn.Module) else os.fspath(model)
-        with reading(name), torch.random.fork_rng(devices=[]):
-            return self._from_loaded(model) if isinstance(model, nn.Module) else self._from_name(name)
+        """lissom's own copy of a model, with its anatomy. Other architectures raise UnsupportedError."""
+        with _loading(model):
+            found = self._read(model, needs_anatomy=True)
+            module, takes = found.model.requires_grad_(True), found.preprocessing
+            module = sentence.assemble(module, None, 0) if _is_text_body(module) else module
+            anatomy = anatomy_of(module, getattr(takes, "size", None))
+        if isinstance(stem := anatomy.spec.stem, PatchSpec):
+            takes = takes or ImagePreprocessing(stem.channels, stem.image, stem.image)
+            if isinstance(takes, ImagePreprocessing) and takes.size != stem.image:
+                raise ModelError(
+                    f"its processor makes {takes.size} pixels, but the model takes {stem.image}; correct it"
+                )
+        if takes is None:
+            raise unsupported(type(module).__name__)
+        classes = found.classes or Classes.named(map(str, range(anatomy.spec.named_outputs)))
+        return Original(anatomy, found.name, found.revision, takes, classes, notes=found.notes)
 
-    def _from_name(self, name: str) -> Original:
-        path = Path(name).expanduser()
-        if path.is_file() != (self.arch is not None):
+    def read(self, model: object) -> Foreign:
+        """A model of any architecture, in fp32 and evaluation mode, with any adapter merged.
+
+        The copy of a loaded model shares its tensors, which must not be written to.
+        """
+        with _loading(model):
+            return self._read(model, needs_anatomy=False)
+
+    def describe(self, model: nn.Module) -> Foreign:
+        """The loaded model itself, to be trained, with what its library states about it."""
+        with _loading(model):
+            found = self._described(adapters.unwrapped(model))
+        return found if _is_sentence_transformer(model) else replace(found, model=model)
+
+    def _read(self, model: Any, needs_anatomy: bool) -> Foreign:
+        is_file = not isinstance(model, nn.Module) and Path(model).expanduser().is_file()
+        name = _name_of(model)
+        for option, value in (("--arch", self.arch), ("--weights-key", self.weights_key)):
+            if value is not None and not is_file:
+                raise OptionError(f"{option} goes with a weights file, and {name} is not one")
+        if isinstance(model, nn.Module):
+            return self._described(self._copy(model, needs_anatomy))
+        if is_file and not self.arch:
             raise OptionError(
-                f"--arch goes with a weights file, and {name} is not one"
-                if self.arch
-                else f"{name} is a file; name its architecture with --arch, such as deit_small_patch16_224"
+                f"{name} is a file; name its architecture with --arch, such as deit_small_patch16_224"
             )
+        module, source, notes = self._from_name(name, needs_anatomy)
+        found = self._described(module.float().eval(), source)
+        return replace(found, name=name, revision=source.place.commit if source else None, notes=notes)
+
+    def _from_name(
+        self, name: str, needs_anatomy: bool
+    ) -> tuple[nn.Module, Checkpoint | None, tuple[str, ...]]:
+        """The module, the checkpoint that describes it, and notes."""
+        path = Path(name).expanduser()
+        weights, notes = read_weights(path, self.weights_key) if self.arch else ({}, ())
         if self.arch and from_timm.is_architecture(arch := self.arch.removeprefix("timm/")):
-            return self._describe(from_timm.from_weights(path, arch), name, None)
+            return from_timm.from_weights(path, weights, arch), None, notes
         with reading(f"--arch {self.arch}" if self.arch else name):
-            place = Place.of(self.arch or name, self.revision)
-        if "architecture" in place.config and not self.arch:
-            place.fetch_weights()
-            return self._describe(from_timm.from_folder(place.folder), name, place)
+            source = Checkpoint.of(Place.of(self.arch or name, self.revision))
+        if self.arch and source.adapter:
+            raise OptionError(f"--arch {self.arch} has an adapter; name its base model")
+        if "architecture" in source.config:
+            weights, notes = (weights, notes) if self.arch else read_weights(source.base.fetch_weights())
+            module = from_timm.from_folder(source.configured.folder, weights)
+            return adapters.applied(module, source.own) if source.adapter else module, source, notes
         from lissom.families import from_transformers
 
-        # This refuses what is not supported before the long download.
-        kind = from_transformers.class_name(place.config, place.fetch(sentence.MODULES_FILE), self.any_head)
+        if needs_anatomy:
+            from_transformers.refuse_unsupported(source, self.any_head)
+        kind = from_transformers.class_to_load(source)
         if self.arch:
-            return self._describe(from_transformers.from_weights(path, place.folder, kind), name, place)
-        place.fetch_weights()
-        return self._describe(from_transformers.from_folder(place.folder, kind, self.any_head), name, place)
-
-    def _from_loaded(self, model: Any) -> Original:
-        model = getattr(model, "_orig_mod", model)  # under torch.compile
-        model = getattr(model, "timm_model", model)  # inside transformers' wrapper
-        if "sentence_transformers.SentenceTransformer" in lineage(model):
-            with tempfile.TemporaryDirectory() as folder:
-                model.save(folder, create_model_card=False)
-                return replace(Loader(prompt=self.prompt)._from_name(folder), name=type(model).__name__)
-        if (
-            self.any_head
-            and not FAMILIES.keys() & lineage(model)
-            and _is_text_body(getattr(model, "base_model", model))
-        ):
-            model = model.base_model
-        if not _is_text_body(model):
-            anatomy_of(model)
-        name = getattr(model, "name_or_path", "") or type(model).__name__
-        return self._describe(copy.deepcopy(model), name, Place.of_loaded(model))
-
-    def _describe(self, model: Any, name: str, place: Place | None) -> Original:
-        model = model.to("cpu", torch.float32).eval().requires_grad_(True)
-        preprocessing: Preprocessing
-        if hasattr(model, "base_model"):
-            anatomy, preprocessing, classes = self._of_transformers(model, place)
+            module = from_transformers.from_weights(path, weights, source, kind)
         else:
-            anatomy = anatomy_of(model)
-            assert isinstance(anatomy.spec.stem, PatchSpec)
-            preprocessing = from_timm.preprocessing(
-                model, anatomy.spec.stem.channels, anatomy.spec.stem.image
-            )
-            classes = from_timm.classes(model, anatomy.spec.named_outputs)
-        return Original(anatomy, name, place.commit if place else None, preprocessing, classes)
+            module = from_transformers.from_checkpoint(source, kind, dtype=torch.float32)
+        if type(module).__name__ != source.class_name and not source.embeds:
+            notes += (f"The head of {source.class_name} was left off.",)
+        return module, source, notes
 
-    def _of_transformers(self, model: Any, place: Place | None) -> tuple[Anatomy, Preprocessing, Classes]:
-        from lissom.families import from_transformers
+    def _copy(self, model: Any, needs_anatomy: bool) -> Any:
+        """Without wrappers or adapters, in fp32 and evaluation mode."""
+        model = getattr(model, "_orig_mod", model)  # under torch.compile
+        is_pipeline = _is_sentence_transformer(model)
+        inner = adapters.unwrapped(sentence.body_of(model) if is_pipeline else model)
+        inner = getattr(inner, "timm_model", inner)  # inside transformers' wrapper
+        known = bool(FAMILIES.keys() & lineage(inner)) and not is_pipeline
+        headless = self.any_head and not known and _is_text_body(getattr(inner, "base_model", inner))
+        if needs_anatomy and not (known or headless or _is_text_body(inner)):
+            anatomy_of(inner)
+        if getattr(getattr(inner, "config", None), "quantization_config", None):
+            raise quantised()
+        model = (copied(model).cpu() if needs_anatomy else sharing_tensors(model)).float().eval()
+        if is_pipeline:
+            model[0].model = adapters.merged(model[0].model)
+            return model
+        if _is_timm(inner) or _is_transformers(inner):
+            model = adapters.merged(model)
+        return model.base_model if headless else getattr(model, "timm_model", model)
 
-        folder, embeds = place.folder if place else None, _is_text_body(model)
-        anatomy = anatomy_of(sentence.assemble(model, None, 0) if embeds else model)
-        stem, count = anatomy.spec.stem, anatomy.spec.named_outputs
-        classes = from_transformers.classes(model.config, count)
-        if isinstance(stem, WordSpec):
-            if embeds and place:
-                place.fetch_sentence_modules()
-            text = from_transformers.text_preprocessing(
-                place, self.tokenizer, model.config, stem.vocabulary, stem.positions
+    def _described(self, model: Any, source: Checkpoint | None = None) -> Foreign:
+        name = _name_of(model)
+        if _is_timm(model):
+            count = getattr(model, "num_classes", 0)
+            task: Task | None = parts.task_of(count) if count else "embedding"
+            return Foreign(
+                model, name, None, from_timm.preprocessing(model), task, from_timm.classes(model, count)
             )
-            text = text.overridden(self.prompt)
-            if embeds:
-                # All of the prompt's tokens but the closing one.
-                prompt_tokens = len(text.prepare("")) - 1 if text.prompt else 0
-                anatomy = anatomy_of(sentence.assemble(model, folder, prompt_tokens).eval())
-            return anatomy, text, classes
-        images = from_transformers.image_preprocessing(place, stem.channels, stem.image)
-        anatomy = anatomy_of(model, images.size)
-        if getattr(anatomy.spec.stem, "image", None) != images.size:
-            raise ModelError(
-                f"its processor makes {images.size} pixels, but the model takes {stem.image}; correct it"
-            )
-        return anatomy, images, classes
+        if _is_sentence_transformer(model):
+            return self._embedder(model, sentence.body_of(model), name)
+        if not _is_transformers(model):
+            return Foreign(model, name)
+        from lissom.families import from_transformers, processors
+
+        if source is None and (place := Place.of_loaded(model, self.revision)):
+            source = Checkpoint.beside_loaded(place)
+        places, commit = (source.places, source.place.commit) if source else ((), None)
+        config, bare = model.config, model.base_model is model
+        takes: Preprocessing | None = None
+        if model.main_input_name == "pixel_values" or hasattr(config, "vision_config"):
+            takes = processors.image_preprocessing(places, config)
+        elif model.main_input_name == "input_ids":
+            # Without its modules, a sentence-transformers model would still run, and give other embeddings.
+            if bare and source and source.place.fetch(MODULES_FILE, surely=True):
+                pipeline = sentence.read(Checkpoint.of(source.place), self.tokenizer)
+                return replace(self._embedder(pipeline, model, name), revision=commit)
+            tokenizer = processors.tokenizer_of(places, self.tokenizer)
+            takes = processors.text_preprocessing(model, tokenizer).overridden(self.prompt)
+            processors.check_tokenizer(takes, tokenizer)
+        classifies = any(kind.endswith(from_transformers.CLASSIFIERS) for kind in lineage(model))
+        count = _output_count(model) if classifies else 0
+        task = parts.task_of(count, config.problem_type) if count else "embedding" if bare else None
+        return Foreign(model, name, commit, takes, task, from_transformers.classes(config, count))
+
+    def _embedder(self, pipeline: Any, body: Any, name: str) -> Foreign:
+        from lissom.families import processors
+
+        module, text = sentence.converted(
+            pipeline, body, processors.tokenizer_of((), self.tokenizer), self.prompt
+        )
+        return Foreign(module, name, None, text, "embedding", Classes.named(()))
+
+
+@contextmanager
+def _loading(model: object) -> Iterator[None]:
+    """Turns any failure into one line, and leaves the user's random numbers as they were."""
+    if not isinstance(model, nn.Module | str | os.PathLike):
+        raise ModelError(f"a {type(model).__name__} is not a model; give a name, a path or a loaded model")
+    with reading(_name_of(model)), torch.random.fork_rng(devices=[]):
+        yield
+
+
+def _name_of(model: Any) -> str:
+    if isinstance(model, nn.Module):
+        return getattr(model, "name_or_path", "") or type(model).__name__
+    return os.fspath(model)
+
+
+def _output_count(model: Any) -> int:
+    """Users replace a classifier's layer and leave its configuration as it was."""
+    head = getattr(model, "classifier", None)
+    layers = [part for part in head.modules() if isinstance(part, nn.Linear)] if head is not None else []
+    return layers[-1].out_features if layers else model.config.num_labels
+
+
+def _is_timm(model: nn.Module) -> bool:
+    is_model = hasattr(model, "forward_features") and any(name.startswith("timm.") for name in lineage(model))
+    return is_model or hasattr(model, "pretrained_cfg")
+
+
+def _is_transformers(model: nn.Module) -> bool:
+    return "transformers.PreTrainedModel" in lineage(model)
+
+
+def _is_sentence_transformer(model: nn.Module) -> bool:
+    """That library's other kinds of model are refused."""
+    kinds = lineage(model)
+    if "sentence_transformers.SentenceTransformer" in kinds:
+        return True
+    if "sentence_transformers.BaseModel" in kinds:
+        raise not_an_embedder(type(model).__name__)
+    return False
 
 
 def _is_text_body(model: nn.Module) -> bool:

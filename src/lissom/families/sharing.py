@@ -1,9 +1,16 @@
-"""A copy of a user's model that takes no more memory."""
+"""Copies of a user's model, one of which takes no more memory."""
 
 import copy
 from typing import Any
 
 from torch import nn
+
+
+def copied(model: nn.Module, shared: dict[int, Any] | None = None) -> Any:
+    """A deep copy, but for the objects in `shared`, by the id of those that they stand for."""
+    # The card of a sentence-transformers model holds its trainer, and so its training data.
+    card = getattr(model, "model_card_data", None)
+    return copy.deepcopy(model, (shared or {}) | {id(card): card})
 
 
 def sharing_tensors(model: nn.Module) -> Any:
@@ -14,4 +21,4 @@ def sharing_tensors(model: nn.Module) -> Any:
     shared = {
         id(tensor): nn.Parameter(tensor.detach(), tensor.is_floating_point()) for tensor in model.parameters()
     }
-    return copy.deepcopy(model, shared)
+    return copied(model, shared)

@@ -93,4 +93,5 @@ class Head(nn.ModuleList):
         """(B, features) -> (B, outputs)."""
         for linear, dense in zip(self, self.spec.dense, strict=True):
             x = ACTIVATIONS[dense.activation](linear(x))
-        return functional.normalize(x, dim=-1) if self.spec.normalise else x
+        x = functional.normalize(x, dim=-1) if self.spec.normalise else x
+        return x[:, : self.spec.truncate_dim] if self.spec.truncate_dim else x

@@ -91,6 +91,7 @@ class HeadSpec:
     skip: int = 0  # leading tokens that the other pools leave out: the prefix, or a prompt
     attention: tuple[int, int] = (0, 0)  # the heads and neurons of the "attention" pool
     grid: tuple[int, int] = (0, 0)  # of the "tokens" pool
+    truncate_dim: int | None = None  # how many of an embedding's first values are kept, after normalising
 
     @property
     def reads_only_class(self) -> bool:
@@ -141,7 +142,8 @@ class EncoderSpec:
 
     @property
     def outputs(self) -> int:
-        return self.head.dense[-1].outputs if self.head.dense else self.features
+        whole = self.head.dense[-1].outputs if self.head.dense else self.features
+        return min(whole, self.head.truncate_dim or whole)
 
     @property
     def named_outputs(self) -> int:

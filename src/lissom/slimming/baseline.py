@@ -9,8 +9,8 @@ from lissom.data.labels import UNLABELLED
 from lissom.data.pool import Pool, Reader, nothing_readable
 from lissom.data.sources import Example
 from lissom.families.anatomy import Upstream
-from lissom.families.convert import check_parity
 from lissom.families.original import Original
+from lissom.families.parity import check_parity, full_precision
 from lissom.nn.encoder import Encoder, Headless
 from lissom.runtime import backends
 from lissom.runtime.backends import Program, Runner, Runtime
@@ -56,9 +56,9 @@ def measure_baseline(
     first = _first_inputs(Reader(original.preprocessing, workload.threads), examples)
     reading_ms = 1000 * (clock.elapsed - started) / len(first)
     sample = first.batch(np.arange(8) % len(first), workload.device)
-    with torch.no_grad():
+    with torch.no_grad(), full_precision():
         features = encoder.features(**sample)
-        check_parity(encoder.head(features), upstream(sample))
+    check_parity(lambda: encoder.head(features), lambda: upstream(sample))
 
     started, runtimes = clock.elapsed, backends.available(workload)
     runtimes = [plan.teacher] if plan and plan.teacher in runtimes else runtimes
