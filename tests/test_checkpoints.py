@@ -60,6 +60,16 @@ def test_the_demos_model_equals_sentence_transformers_on_the_demos_text():
     np.testing.assert_allclose(convert(original.anatomy)(**batch), expected, atol=1e-5)
 
 
+@torch.no_grad()
+def test_e5_loads_by_name_and_as_a_bare_model():
+    name, texts = "intfloat/e5-small-v2", ["query: Où est la Gare?", "passage: " + "far away " * 300]
+    expected = SentenceTransformer(name, device="cpu").encode(texts)
+    for model in (name, transformers.AutoModel.from_pretrained(name)):
+        original = Loader().load(model)
+        batch = original.preprocessing.collate([*map(original.preprocessing.prepare, texts)])
+        np.testing.assert_allclose(convert(original.anatomy)(**batch), expected, atol=1e-5)
+
+
 def test_a_short_run_on_real_photos(real_data):
     result = lissom.slim(
         DEIT, real_data / "dogs/train", only_classes=True, max_drop=3, minutes=2, limit=400, quiet=True

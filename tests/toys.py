@@ -107,6 +107,15 @@ def shaken(model):
     return model.eval()
 
 
+def shaken_adapter(model):
+    """With its trainable tensors moved, as by fine-tuning: a fresh adapter changes nothing."""
+    torch.manual_seed(1)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += torch.randn_like(parameter) * 0.2
+    return model.eval()
+
+
 def upstream(family):
     torch.manual_seed(0)
     return shaken(FAMILIES[family]())

@@ -40,7 +40,7 @@ class TextPreprocessing:
         if prompt and prompt not in (self.prompt, *self.prompts) and _PROMPT_NAME.fullmatch(prompt):
             named = f"give one of {some(list(self.prompts))}, or" if self.prompts else "give"
             raise OptionError(
-                f"the model has no prompt named {prompt!r}; {named} the text itself, such as {prompt + ': '!r}"
+                f"the model has no prompt named {prompt!r}; {named} its text, such as {prompt + ': '!r}"
             )
         prompt = self.prompt if prompt is None else self.prompts.get(prompt, prompt)
         return replace(self, prompt=prompt, max_length=max_length or self.max_length)

@@ -1,11 +1,13 @@
 """Which folders hold a model's configuration, weights, adapter and preprocessing."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from lissom.errors import ModelError
 from lissom.families.hub import ADAPTER_FILE, CONFIG_FILE, MODULES_FILE, SENTENCE_SETTINGS, Place, reading
 
+GENERATION_FILE = "generation_config.json"
 _ADAPTED_HEADS = {"SEQ_CLS": "ForSequenceClassification", "FEATURE_EXTRACTION": "Model"}
 
 
@@ -103,9 +105,10 @@ class Checkpoint:
             )
         return stated.partition("For")[0].removesuffix("Model").removesuffix("LMHead") + _ADAPTED_HEADS[task]
 
-    def fetch_weights(self) -> None:
-        self.base.fetch("generation_config.json")
-        self.base.fetch_weights()
+    def fetch_weights(self) -> Path:
+        """The base model's file of weights, or its index of shards."""
+        self.base.fetch(GENERATION_FILE)
+        return self.base.fetch_weights()
 
 
 def _stated_class(config: dict[str, Any]) -> str:

@@ -11,10 +11,10 @@ from torch import nn
 from lissom.data.labels import Classes
 from lissom.errors import ModelError, some
 from lissom.families import adapters, from_timm
-from lissom.families.checkpoint import Checkpoint, needs_code, quantised
+from lissom.families.checkpoint import GENERATION_FILE, Checkpoint, needs_code, quantised
 from lissom.families.convert import FAMILIES, TEXT_BODIES, unsupported
 from lissom.families.decoder import is_decoder
-from lissom.families.weights import Weights
+from lissom.families.weights import Weights, content_of
 
 CLASSIFIERS = ("ForImageClassification", "ForImageClassificationWithTeacher", "ForSequenceClassification")
 # Tensors that a model computes for itself, or reads only in pretraining.
@@ -84,7 +84,6 @@ def config_of(source: Checkpoint, weights: Weights | None = None) -> Any:
         if (weight := (weights or {}).get(f"{layer}.weight")) is not None and len(
             weight
         ) != config.num_labels:
-            config.id2label, config.label2id, config.problem_type = None, None, None
             config.num_labels = len(weight)
     return config
 
@@ -98,7 +97,7 @@ def _lacking(model: Any, keys: Iterable[str]) -> list[str]:
 
 
 def _unknown(model: Any, keys: Iterable[str], stated_class: str) -> list[str]:
-    """Those of a checkpoint's tensors that the model has no place for, other than a head that was left off."""
+    """Those of the tensors that the model has no place for, other than a head that was left off."""
     keys = [key for key in keys if not any(part in key for part in (*_NOT_READ, "pooler."))]
     if type(model).__name__ != stated_class:
         parts = {name for name, _ in model.base_model.named_children()}
@@ -108,19 +107,31 @@ def _unknown(model: Any, keys: Iterable[str], stated_class: str) -> list[str]:
     return sorted(key for key in keys if not (bare and key.startswith(_PRETRAINING_HEADS)))
 
 
+def _loaded(kind: str, config: Any, origin: Path | Weights, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """The model from a folder or from tensors, and transformers' report of those that did not fit."""
+    model_class = (
+        transformers.MODEL_MAPPING[type(config)] if kind == "AutoModel" else getattr(transformers, kind)
+    )
+    folder, weights = (origin, None) if isinstance(origin, Path) else (None, origin)
+    with quiet():
+        return model_class.from_pretrained(
+            folder, config=config, state_dict=weights, output_loading_info=True, **options
+        )
+
+
 def from_checkpoint(source: Checkpoint, kind: str, **options: Any) -> nn.Module:
     """The model as the class `kind`, with any adapter merged into it."""
-    source.fetch_weights()
+    file, folder = source.fetch_weights(), source.base.folder
     supplied = adapters.weights_of(source.own) if source.adapter else {}
-    with quiet():
-        model, report = getattr(transformers, kind).from_pretrained(
-            source.base.folder,
-            config=config_of(source, supplied),
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            trust_remote_code=False,
-            **options,
-        )
+    # Given a folder with an adapter, transformers adds that, and reports nothing about the weights under it.
+    origin = content_of(file) if source.adapter and source.base == source.own else folder
+    model, report = _loaded(
+        kind, config_of(source, supplied), origin, ignore_mismatched_sizes=True, **options
+    )
+    if origin is not folder:
+        model.name_or_path = model.config.name_or_path = str(folder)
+        if (folder / GENERATION_FILE).exists():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     # transformers fills the gaps with random numbers.
     if misshapen := sorted({key for key, *_ in report["mismatched_keys"]} - supplied.keys()):
         raise ModelError(f"{some(misshapen)} are not of the size that config.json states; correct it")
@@ -128,21 +139,15 @@ def from_checkpoint(source: Checkpoint, kind: str, **options: Any) -> nn.Module:
         raise ModelError(f"the checkpoint lacks {some(missing)}; give the whole fine-tuned model")
     if unknown := _unknown(model, report["unexpected_keys"], source.base_class_name):
         raise ModelError(
-            f"the checkpoint has tensors that lissom does not understand, {some(unknown)}; give the plain model"
+            f"the checkpoint has tensors that lissom does not understand, {some(unknown)}; "
+            "give the plain model"
         )
     return adapters.applied(model, source.own) if source.adapter else model
 
 
 def from_weights(path: Path, weights: Weights, source: Checkpoint, kind: str) -> nn.Module:
     """The architecture of `source`, with the weights of `path` and their number of classes."""
-    config = config_of(source, weights)
-    model_class = (
-        transformers.MODEL_MAPPING[type(config)] if kind == "AutoModel" else getattr(transformers, kind)
-    )
-    with quiet():
-        model, report = model_class.from_pretrained(
-            None, config=config, state_dict=weights, output_loading_info=True
-        )
+    model, report = _loaded(kind, config_of(source, weights), weights)
     missing = _lacking(model, report["missing_keys"])
     unknown = _unknown(model, report["unexpected_keys"], source.class_name)
     if missing or unknown:

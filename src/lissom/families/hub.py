@@ -113,8 +113,8 @@ class Place:
         except _NO_SUCH_REPOSITORY:
             return None
         except hub.errors.LocalEntryNotFoundError:
-            # A bare model's pooling is stated only there. Any other asks for what it lacks.
-            if model.base_model is model:
+            # A bare text model's pooling is stated only there. Any other asks for what it lacks.
+            if model.base_model is model and model.main_input_name == "input_ids":
                 raise
             return None
         if any(place._settings() != places[0]._settings() for place in places[1:]):

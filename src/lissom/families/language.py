@@ -124,7 +124,7 @@ class LanguageModel:
             }
         with reading(self.name):
             model = from_transformers.from_checkpoint(
-                self.source, "AutoModelForCausalLM", dtype=dtype, **placing
+                self.source, self.source.class_name, dtype=dtype, **placing
             )
         _refuse_quantised(model)
         return Decoder(model.eval())

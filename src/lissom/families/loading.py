@@ -72,8 +72,10 @@ class Loader:
     def describe(self, model: nn.Module) -> Foreign:
         """The loaded model itself, to be trained, with what its library states about it."""
         with _loading(model):
-            found = self._described(adapters.unwrapped(model))
-        return found if _is_sentence_transformer(model) else replace(found, model=model)
+            if _is_sentence_transformer(model):
+                # It has a tokenizer, and is not to be given another.
+                return replace(self, tokenizer=None)._described(model)
+            return replace(self._described(adapters.unwrapped(model)), model=model)
 
     def _read(self, model: Any, needs_anatomy: bool) -> Foreign:
         is_file = not isinstance(model, nn.Module) and Path(model).expanduser().is_file()

@@ -36,18 +36,10 @@ def require(module: Any, where: str, *kinds: str) -> Any:
     return module
 
 
-def activation_named(name: str) -> Activation:
-    if name not in _ACTIVATIONS:
-        raise ModelError(f"the activation {name} is not supported; GELU, ReLU, SiLU and Tanh are")
-    return _ACTIVATIONS[name]
-
-
 def activation_of(module: nn.Module) -> Activation:
-    return (
-        "gelu_tanh"
-        if getattr(module, "approximate", None) == "tanh"
-        else activation_named(type(module).__name__)
-    )
+    if (name := type(module).__name__) not in _ACTIVATIONS:
+        raise ModelError(f"the activation {name} is not supported; GELU, ReLU, SiLU and Tanh are")
+    return "gelu_tanh" if getattr(module, "approximate", None) == "tanh" else _ACTIVATIONS[name]
 
 
 def task_of(outputs: int, problem_type: str | None = None) -> Task:

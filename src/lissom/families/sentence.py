@@ -34,7 +34,7 @@ def _any_value(names: str) -> dict[str, Any]:
     return dict.fromkeys(names.split(), ...)
 
 
-# The settings that are understood or harmless: each with any value (...), with one of a list, or with its own.
+# Settings that are understood or harmless: with any value (...), with one of a list, or with nested settings.
 _CALL = _any_value("max_length padding padding_side pad_to_multiple_of return_tensors") | {
     "truncation": [True, "longest_first", "only_first"],
     "add_special_tokens": [True],

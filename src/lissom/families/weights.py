@@ -25,7 +25,7 @@ WEIGHT_FILES = (
 # Averaged weights come first, as in timm.
 _PREFERRED_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model", "model_state_dict")
 _AVERAGE = re.compile(r"(.*_)?ema(_.*)?")
-_TRAINING_STATE = re.compile(r".*(loss|criterion|metric|accuracy).*")
+_TRAINING_STATE = re.compile(r"(.*_)?(loss|criterion|metrics?|accuracy|acc)(_fn|_func)?")
 
 
 def shards_of(path: Path) -> list[str]:
@@ -55,7 +55,9 @@ def _weight_sets(content: Any, key: str = "") -> dict[str, Weights]:
     # A Lightning module holds the model, and perhaps its average, a loss and metrics.
     owners = {name.partition(".")[0] for name in content}
     models = sorted(owner for owner in owners if not _TRAINING_STATE.fullmatch(owner))
-    if [owner for owner in models if not _AVERAGE.fullmatch(owner)] != ["model"]:
+    if sum(not _AVERAGE.fullmatch(owner) for owner in models) != 1 or not all(
+        "." in name for name in content
+    ):
         return {key: dict(content)}
     return {
         key if len(models) == 1 else owner: {n: x for n, x in content.items() if n.startswith(f"{owner}.")}
@@ -66,7 +68,7 @@ def _weight_sets(content: Any, key: str = "") -> dict[str, Weights]:
 def _unwrapped(weights: Weights) -> Weights:
     """Without the prefixes that DataParallel, torch.compile, Lightning and the like put on every name."""
     weights = {name.replace("_orig_mod.", ""): x for name, x in weights.items() if name != "n_averaged"}
-    while len({name.partition(".")[0] for name in weights}) == 1 and all(n.count(".") > 1 for n in weights):
+    while len({name.partition(".")[0] for name in weights}) == 1 and all("." in name for name in weights):
         weights = {name.partition(".")[2]: x for name, x in weights.items()}
     return weights
 
