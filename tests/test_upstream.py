@@ -101,7 +101,7 @@ def test_ready_ids_lose_the_tokenizers_padding_not_the_configurations():
 def test_a_prompt_name_that_the_model_lacks_is_refused(tmp_path):
     model = sentence_model(tmp_path)
     for source in (model, tmp_path / "body"):
-        with pytest.raises(lissom.OptionError, match="no prompt named 'query'.*'query: '"):
+        with pytest.raises(lissom.OptionError, match=r"no prompt named 'query'.*'query: '"):
             lissom.load(source, prompt="query")
     close(converted(model, prompt="query: "), model.encode(TEXTS, prompt="query: "))
 
@@ -280,7 +280,7 @@ def test_an_adapter_that_cannot_be_merged_is_refused(tmp_path):
     model = peft.get_peft_model(base, peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=2))
     model.save_pretrained(tmp_path / "adapter")
     for source in (model, tmp_path / "adapter"):
-        with pytest.raises(lissom.ModelError, match="cannot be merged.*PROMPT_TUNING"):
+        with pytest.raises(lissom.ModelError, match=r"cannot be merged.*PROMPT_TUNING"):
             lissom.load(source)
 
 
@@ -322,7 +322,7 @@ def test_an_image_processor_is_followed_for_any_architecture(processor, tmp_path
 def test_an_image_processor_that_does_more_is_refused(processor, tmp_path):
     toys.upstream("vit").save_pretrained(tmp_path)
     processor.save_pretrained(tmp_path)
-    with pytest.raises(lissom.ModelError, match="image processor .* does not understand"):
+    with pytest.raises(lissom.ModelError, match=r"image processor .* does not understand"):
         lissom.load(tmp_path)
 
 
