@@ -3,8 +3,10 @@
 import hashlib
 import http.server
 import json
+import shutil
 import threading
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub as hub
@@ -102,6 +104,17 @@ def test_a_timeout_is_not_taken_for_a_missing_file(lists, served, monkeypatch):
     served.lists, served.slow = lists, "tokenizer_config.json"
     monkeypatch.setattr(hub.constants, "HF_HUB_ETAG_TIMEOUT", 0.3)
     close(converted("org/cased"), logits(model, hf.AutoTokenizer.from_pretrained(folder)))
+
+
+def test_a_loaded_model_is_not_given_another_commits_tokenizer(served):
+    saved(toys.upstream("bert"), served.root / "two")
+    model = hf.AutoModelForSequenceClassification.from_pretrained("org/two")
+    own = hub.snapshot_download("org/two")
+    other = shutil.copytree(own, own.replace(COMMIT, "d" * 40))
+    edit(Path(other) / "tokenizer_config.json", do_lower_case=False)
+    with pytest.raises(lissom.OptionError, match="revision="):
+        lissom.load(model)
+    close(converted(model, revision=COMMIT), logits(model))
 
 
 def test_a_listed_file_that_does_not_come_is_an_error(served):

@@ -44,7 +44,7 @@ class LanguageModel:
                 place = Place.of_loaded(inner, revision)
                 _refuse_quantised(inner)
                 model = adapters.merged(sharing_tensors(model)) if adapters.has_adapter(model) else model
-                source = place and Checkpoint.beside_loaded(place)
+                source = Checkpoint.beside_loaded(place) if place else None
                 return cls(name, source, model.config, _tokenizer(tokenizer, source), model)
         if not isinstance(model, str | os.PathLike) or Path(name := os.fspath(model)).expanduser().is_file():
             return None
