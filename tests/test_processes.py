@@ -16,6 +16,13 @@ from lissom.slimming import recovery, width
 from lissom.slimming.causal import healing
 from lissom.slimming.plan import Plan, Round, Shape
 
+# As `accelerate launch` passes them on from a user's configuration. None may change the training.
+LAUNCHER_SETTINGS = {
+    "ACCELERATE_MIXED_PRECISION": "bf16",
+    "ACCELERATE_DYNAMO_BACKEND": "INDUCTOR",
+    "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "4",
+}
+
 
 def test_two_processes_give_one_processs_results(tmp_path, monkeypatch):
     for module in (recovery, healing):
@@ -46,7 +53,7 @@ def test_two_processes_give_one_processs_results(tmp_path, monkeypatch):
     ]
     subprocess.run(
         [*launch, launched.__file__, tmp_path, two := tmp_path / "two"],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | LAUNCHER_SETTINGS,
         check=True,
         timeout=300,
     )

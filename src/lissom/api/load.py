@@ -1,10 +1,11 @@
 """`load` and `tune`, and opening any MODEL for the other functions."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from lissom.data.pool import Preprocessing
 from lissom.data.texts import TextPreprocessing
@@ -13,8 +14,8 @@ from lissom.families.original import Opaque, Original
 from lissom.runtime import atomic, folder
 from lissom.runtime.backends import Runner
 from lissom.runtime.escalation import Escalating
-from lissom.runtime.model import Model, as_source, in_pytorch, open_folder
-from lissom.runtime.workload import Workload
+from lissom.runtime.model import Model, as_source, in_pytorch, open_folder, start_saved
+from lissom.runtime.workload import Workload, machine
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,6 +50,15 @@ class Overrides:
         if unknown := options.keys() - cls.__dataclass_fields__.keys():
             raise OptionError(f"there is no option {min(unknown)!r}; check its spelling")
         return cls(**options)
+
+    def refuse_loading_options(self) -> None:
+        """For a model that lissom saved or loaded, whose weights and tokenizer are settled."""
+        for name in ("revision", "arch", "weights_key", "tokenizer"):
+            if getattr(self, name) is not None:
+                raise OptionError(
+                    f"--{name.replace('_', '-')} does not apply to a model that lissom saved or loaded; "
+                    "drop it, or give it with the original model"
+                )
 
     def of_preprocessing(self, preprocessing: Own) -> Own:
         is_text = isinstance(preprocessing, TextPreprocessing)
@@ -86,7 +96,7 @@ class Overrides:
 class LoadedModel(Model):
     @classmethod
     def of(cls, model: Model) -> "LoadedModel":
-        return cls(model.source, model.runner, model.engine, model.workload)
+        return cls(model.source, model.runner, model.engine, model.workload, model.saved)
 
     def decisions(self, inputs: object) -> "Decisions":
         """What a slimmed model uses of each layer for each of `inputs`, which are as for `predict`."""
@@ -118,6 +128,8 @@ def is_lissoms(model: object) -> bool:
 
 
 def open_original(model: object, overrides: Overrides, any_head: bool = False) -> Original:
+    if is_lissoms(model):
+        overrides.refuse_loading_options()
     if path := _saved_folder(model):
         model = as_source(folder.read_model(path), path)
     if isinstance(source := model.source if isinstance(model, Model) else model, Original):
@@ -139,6 +151,37 @@ def open_original(model: object, overrides: Overrides, any_head: bool = False) -
     return overrides.applied_to(loader.load(model))
 
 
+def _check_upstream_runtime(runtime: str | None) -> None:
+    if runtime not in (None, "pytorch"):
+        raise OptionError(
+            f"--runtime {runtime} needs a folder that `lissom slim` or `distill` wrote; "
+            "other models run in PyTorch"
+        )
+
+
+def _restarted(
+    model: Model, batch_size: int | None, threads: int | None, device: str | None, runtime: str | None
+) -> Model:
+    """A loaded model started anew with the options that are given, and its own for the rest."""
+    own = model.workload
+    workload = Workload.of(
+        own.batch_size if batch_size is None else batch_size,
+        own.threads if threads is None else threads,
+        device or own.device,
+    )
+    if workload == own and runtime in (None, model.engine.backend):
+        return model
+    if model.saved is None:
+        _check_upstream_runtime(runtime)
+        return in_pytorch(cast(Original, model.source), workload)
+    tuning, path = folder.Tuning(machine(), own, model.engine), Path(model.source.name)
+    started, _ = start_saved(
+        model.saved, tuning, path, workload.batch_size, workload.threads, workload.device, runtime
+    )
+    effort = model.runner.effort if isinstance(model.runner, Escalating) else None
+    return Model(model.source, _at_effort(started.runner, effort), started.engine, workload, model.saved)
+
+
 def load(
     model: object,
     *,
@@ -152,25 +195,27 @@ def load(
     """A slimmed model on the fastest runtime that answers rightly here, or any other MODEL in PyTorch.
 
     `runtime` limits the choice to "openvino", "onnxruntime" or "pytorch". If the model escalates, an `effort`
-    below 1 trades quality for speed, and one above 1 the reverse. `overrides` are `revision`,
-    `arch`, `weights_key`, `labels` and `output`; for photos `mean`, `std`, `resize`, `fit` and `interpolation`; and for
-    text `tokenizer`, `prompt` and `max_length`.
+    below 1 trades quality for speed, and one above 1 the reverse. `overrides` are `revision`, `arch`,
+    `weights_key`, `labels` and `output`; for photos `mean`, `std`, `resize`, `fit` and `interpolation`; and
+    for text `tokenizer`, `prompt` and `max_length`. A model that is already loaded keeps those not given.
     """
     options = Overrides.of(overrides)
-    if path := _saved_folder(model):
+    if is_lissoms(model):
+        options.refuse_loading_options()
+    if isinstance(model, Model):
+        model = _restarted(model, batch_size, threads, device, runtime)
+    elif path := _saved_folder(model):
         model, _ = open_folder(path, batch_size, threads, device, runtime)
     if isinstance(model, Model):
         source = options.applied_to(model.source)
         if isinstance(source, Original) and source.signature != model.source.signature:
             model = in_pytorch(source, model.workload)
-    elif runtime in (None, "pytorch"):
-        model = in_pytorch(source := open_original(model, options), Workload.of(batch_size, threads, device))
     else:
-        raise OptionError(
-            f"--runtime {runtime} needs a folder that `lissom slim` or `distill` wrote; "
-            "other models run in PyTorch"
-        )
-    return LoadedModel(source, _at_effort(model.runner, effort), model.engine, model.workload)
+        _check_upstream_runtime(runtime)
+        model = in_pytorch(source := open_original(model, options), Workload.of(batch_size, threads, device))
+        for note in source.notes:
+            warnings.warn(note, stacklevel=2)
+    return LoadedModel(source, _at_effort(model.runner, effort), model.engine, model.workload, model.saved)
 
 
 def tune(

@@ -1,9 +1,9 @@
 """One model, started on PyTorch, ONNX Runtime or OpenVINO."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import Literal, cast
 
@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from lissom.data.batch import Batch
 from lissom.nn.encoder import Encoder, Headless
-from lissom.runtime import cuda, openvino, pieces
+from lissom.runtime import cuda, limits, onnx_runtime, openvino, pieces
 from lissom.runtime.export import to_onnx
+from lissom.runtime.guarded import Guarded, Runner
 from lissom.runtime.workload import Workload, has_fast_bf16, torch_threads
 
-Runner = Callable[[Batch], Tensor]  # -> (B, outputs) in fp32
 Precision = Literal["fp32", "bf16", "fp16"]
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -58,7 +58,7 @@ def available(workload: Workload, compiling: bool = False) -> list[Runtime]:
     """
     runtimes, device = [], workload.device
     if device == "cpu" and find_spec("openvino"):
-        native = openvino.core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        native = openvino.native_precisions()
         precisions: list[Precision] = ["bf16", "fp16", "fp32"]
         runtimes += [Runtime("openvino", name) for name in precisions if name.upper() in native]
         if workload.streams > 1:
@@ -96,7 +96,12 @@ class Program:
         )
 
     def start(self, runtime: Runtime, workload: Workload) -> Runner:
+        return Guarded(partial(self._runner, runtime, workload), runtime.title(), workload)
+
+    def _runner(self, runtime: Runtime, workload: Workload) -> Runner:
         if runtime.backend == "openvino":
+            if "input_ids" not in self.example:
+                workload = replace(workload, batch_size=limits.call_size(self.example, workload))
             streams = workload.streams if runtime.split else 1
             # Another's graph may have no positions to spare for padding.
             step = 8 if isinstance(self.module, Encoder | Headless) else 1
@@ -108,14 +113,15 @@ class Program:
             ]
             return lambda batch: torch.from_numpy(pieces.run(sessions, _arrays(batch)))
         if runtime.backend == "onnxruntime":
-            return _onnx_runtime(self.onnx, workload)
+            session = onnx_runtime.Session(self.onnx, workload.threads)
+            return lambda batch: torch.from_numpy(session(_arrays(batch))[0])
         assert self.module is not None
         # PyTorch has no int8 kernels worth using here, so it runs the same weights in float.
         module = self.module.dequantised() if isinstance(self.module, Encoder) else self.module
         if runtime.launch == "eager" or (isinstance(module, Encoder) and module.spec.gates):
-            return pytorch(module, workload, runtime.precision)
+            return _eager(module, workload, runtime.precision)
         module = _placed(module, workload.device, DTYPES[runtime.precision])
-        return cuda.Session(module, workload.batch_size, runtime.compiles)
+        return cuda.Session(module, workload, runtime.compiles)
 
 
 def _placed(module: nn.Module, device: str, dtype: torch.dtype) -> nn.Module:
@@ -126,6 +132,12 @@ def _placed(module: nn.Module, device: str, dtype: torch.dtype) -> nn.Module:
 
 
 def pytorch(module: nn.Module, workload: Workload, precision: Precision = "fp32") -> Runner:
+    """Any module, as it is."""
+    title = Runtime("pytorch", precision).title()
+    return Guarded(partial(_eager, module, workload, precision), title, workload)
+
+
+def _eager(module: nn.Module, workload: Workload, precision: Precision) -> Runner:
     dtype = DTYPES[precision]
     module = _placed(module, workload.device, dtype)
 
@@ -143,19 +155,6 @@ def pytorch(module: nn.Module, workload: Workload, precision: Precision = "fp32"
 def _arrays(batch: Batch) -> dict[str, np.ndarray]:
     tensors = {name: x.float() if x.is_floating_point() else x for name, x in batch.items()}
     return {name: np.ascontiguousarray(x.numpy(force=True)) for name, x in tensors.items()}
-
-
-def _onnx_runtime(graph: bytes, workload: Workload) -> Runner:
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = workload.threads
-    options.log_severity_level = 3
-    # Idle threads would otherwise spin, and take the cores from decoding.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-    return lambda batch: torch.from_numpy(session.run(None, _arrays(batch))[0])
 
 
 def run_all(runner: Runner, batches: Iterable[Batch]) -> Tensor:

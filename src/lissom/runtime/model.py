@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ from lissom.families.anatomy import Upstream, of_encoder
 from lissom.families.original import Opaque, Original
 from lissom.nn import Encoder
 from lissom.results import Task
-from lissom.runtime import backends, folder
+from lissom.runtime import backends, folder, limits
 from lissom.runtime.backends import Runner, Runtime
 from lissom.runtime.decisions import Decided, passages
 from lissom.runtime.escalation import Escalating, later_workload
@@ -41,9 +42,22 @@ class Model:
     """A model on its runtime, with its preprocessing and labels."""
 
     def __init__(
-        self, source: Original | Opaque, runner: Runner, runtime: Runtime, workload: Workload
+        self,
+        source: Original | Opaque,
+        runner: Runner,
+        runtime: Runtime,
+        workload: Workload,
+        saved: folder.Saved | None = None,  # what its folder held, which may be gone
     ) -> None:
         self.source, self.runner, self.engine, self.workload = source, runner, runtime, workload
+        self.saved = saved
+
+    def __getstate__(self) -> bytes:
+        # An anatomy holds local functions, which pickle itself refuses.
+        return cloudpickle.dumps(vars(self))
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(cloudpickle.loads(state))
 
     @property
     def is_adaptive(self) -> bool:
@@ -154,7 +168,11 @@ class Model:
     def answer(self, examples: Iterable[Example]) -> Iterator[Answer | UnreadableError]:
         """For each example in turn, the model's answer or why it could not be read."""
         preprocessing, workload = self.preprocessing, self.workload
-        for window, batches in windows(examples, preprocessing, workload.batch_size, workload.threads):
+        size = workload.batch_size
+        if isinstance(preprocessing, ImagePreprocessing):
+            # No more photos are held in memory than one call takes.
+            size = min(size, limits.most_rows((preprocessing.channels, *preprocessing.size), False, workload))
+        for window, batches in windows(examples, preprocessing, size, workload.threads):
             outputs: dict[int, np.ndarray] = {}
             for rows in batches:
                 batch = preprocessing.collate([window[row] for row in rows])
@@ -222,13 +240,29 @@ def open_folder(
 ) -> tuple[Model, Race]:
     """Starts a saved model on the runtime that won on this machine, or finds the one that wins."""
     saved, tuning = folder.read_model(path), folder.read_tuning(path)
+    return start_saved(saved, tuning, path, batch_size, threads, device, backend, retune)
+
+
+def start_saved(
+    saved: folder.Saved,
+    tuning: folder.Tuning | None,
+    path: Path,
+    batch_size: int | None,
+    threads: int | None,
+    device: str | None,
+    backend: str | None,
+    retune: bool = False,
+) -> tuple[Model, Race]:
+    """As `open_folder`, for one that has been read."""
     if saved.encoder is None:
         if device not in (None, "cpu"):
             raise OptionError(
                 f"{path} runs only on a CPU; for a GPU, load its {folder.WEIGHTS} into its own class"
             )
         device = "cpu"
-    workload = Workload.of(batch_size or (tuning and tuning.workload.batch_size) or None, threads, device)
+    if batch_size is None and tuning:
+        batch_size = tuning.workload.batch_size
+    workload = Workload.of(batch_size, threads, device)
     here = tuning if tuning and not retune and tuning.machine == machine() else None
     if here:
         threads = threads or min(here.workload.threads, workload.threads)
@@ -258,7 +292,7 @@ def open_folder(
             # An odd input out has a graph of its own, which no caller should have to wait for.
             started(stage.probe.batches(1)[0])
         runner = Escalating(scouts[0].model.spec.head.task, [runner, *later], [s.threshold for s in scouts])
-    model = Model(as_source(saved, path), runner, result.winner, workload)
+    model = Model(as_source(saved, path), runner, result.winner, workload, saved)
     if retune:
         folder.write_tuning(path, folder.Tuning(machine(), workload, result.winner))
     return model, result

@@ -1,20 +1,79 @@
 """Running an ONNX graph on OpenVINO."""
 
+import sys
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
+from lissom.runtime import forks
+
 Arrays = dict[str, np.ndarray]
 
+# With every bit set, a float is a NaN that no arithmetic makes.
+_UNWRITTEN = -1
 
-@cache
-def core() -> Any:
-    import openvino
 
-    return openvino.Core()
+class _SharedCore:
+    """One `openvino.Core` for all sessions. Its threads end when it and all that it compiled are gone."""
+
+    def __init__(self) -> None:
+        self._core: Any = None
+
+    def __call__(self) -> Any:
+        if self._core is None:
+            import openvino
+
+            forks.release_first(self)
+            self._core = openvino.Core()
+        return self._core
+
+    def release(self) -> None:
+        if self._core is not None:
+            self._core.set_property({"FORCE_TBB_TERMINATE": True})
+            self._core = None
+
+
+core = _SharedCore()
+
+
+def native_precisions() -> list[str]:
+    """Such as "BF16": those that this CPU speeds up."""
+    with forks.postponed():
+        return core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def _bits(output: np.ndarray) -> np.ndarray:
+    return output.view(f"i{output.itemsize}")
+
+
+def _mark_unwritten(request: Any, rows: int) -> None:
+    for tensor in request.output_tensors:
+        if (shape := list(tensor.shape))[0] != rows:
+            tensor.shape = [rows, *shape[1:]]
+        _bits(tensor.data).fill(_UNWRITTEN)
+
+
+def _written(request: Any, rows: int) -> list[np.ndarray]:
+    """Views of its outputs. Short of memory, OpenVINO can leave them as they were, and raise nothing."""
+    outputs = [tensor.data for tensor in request.output_tensors]
+    for output in outputs:
+        if len(output) != rows or not output.size or _UNWRITTEN in _bits(output).reshape(rows, -1)[:, -1]:
+            raise MemoryError("OpenVINO gave no answer, as when it runs out of memory; try a smaller batch")
+    return outputs
+
+
+def _forget_locals(error: BaseException | None, callers: BaseException | None) -> None:
+    """Whoever keeps the error would keep the requests too, with their memory and threads.
+
+    `callers` is an error that was already being handled, which is left alone.
+    """
+    while error and error is not callers:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 class Session:
@@ -29,14 +88,31 @@ class Session:
         self._length_step = length_step
         self._graph, self._batch_size, self._streams = graph, batch_size, streams
         hint = precision.replace("fp", "f")
-        self._settings = {"INFERENCE_PRECISION_HINT": hint, "INFERENCE_NUM_THREADS": threads}
+        self._settings = {
+            "INFERENCE_PRECISION_HINT": hint,
+            "INFERENCE_NUM_THREADS": threads,
+            # Each of a server's workers would pin itself to the same first cores.
+            "ENABLE_CPU_PINNING": False,
+        }
         self._requests: dict[tuple[int, tuple[int, ...] | None], list[Any]] = {}
         self._lock = threading.Lock()
+        forks.release_first(self)
 
     def __call__(self, arrays: Arrays) -> list[np.ndarray]:
         """Each of the graph's outputs."""
+        callers = sys.exception()
         with self._lock:
-            return self._texts(arrays) if "input_ids" in arrays else self._photos(arrays)
+            try:
+                return self._texts(arrays) if "input_ids" in arrays else self._photos(arrays)
+            except BaseException as error:
+                # A compiled graph that failed keeps some shapes of that call, and spoils later ones.
+                self.release()
+                _forget_locals(error, callers)
+                raise
+
+    def release(self) -> None:
+        """Drops what was compiled, which the next call compiles again."""
+        self._requests.clear()
 
     def _photos(self, arrays: Arrays) -> list[np.ndarray]:
         """Fixed shapes run a tenth faster, so photos go through in full batches and then one by one."""
@@ -101,14 +177,16 @@ class Session:
         if (key := (streams, next(iter(shapes.values()), None))) not in self._requests:
             self._compile(streams, shapes)
         requests = self._requests[key][: len(shares)]
+        counts = [len(next(iter(share.values()))) for share in shares]
+        for request, count in zip(requests, counts, strict=True):
+            _mark_unwritten(request, count)
         if streams == 1:
-            return list(requests[0].infer(shares[0], share_inputs=True).to_tuple())
-        try:
-            for request, share in zip(requests, shares, strict=True):
-                request.start_async(share, share_inputs=True)
-        finally:
-            # Even on Ctrl-C: a request that is still running reads from arrays that are about to be freed.
-            for request in requests:
-                request.wait()
-        parts = ([tensor.data for tensor in request.output_tensors] for request in requests)
-        return [*map(np.concatenate, zip(*parts, strict=True))]
+            requests[0].infer(shares[0], share_inputs=True, share_outputs=True)
+        else:
+            # Even if one fails, or on Ctrl-C: a running request reads arrays that are about to be freed.
+            with ExitStack() as running:
+                for request, share in zip(requests, shares, strict=True):
+                    running.callback(request.wait)
+                    request.start_async(share, share_inputs=True)
+        # Joining copies them, even from one request.
+        return [*map(np.concatenate, zip(*map(_written, requests, counts), strict=True))]

@@ -10,6 +10,7 @@ from torch import Tensor
 from lissom.data.batch import Batch
 from lissom.errors import ModelError, first_line
 from lissom.nn import Encoder
+from lissom.runtime import limits
 from lissom.runtime.backends import Program, Runner, Runtime, run_all
 from lissom.runtime.timing import first_impression, on_device, time_in_turns
 from lissom.runtime.workload import Workload, return_free_memory
@@ -79,12 +80,13 @@ class Race:
 
 def race(program: Program, runtimes: Sequence[Runtime], workload: Workload, probe: Probe) -> Race:
     """Starts each runtime, checks it against the probe, and times those that pass if there is a choice."""
-    result, batches = Race(), on_device(probe.batches(workload.batch_size), workload)
+    size = limits.call_size(probe.inputs, workload)
+    result, batches = Race(), on_device(probe.batches(size), workload)
     for runtime in runtimes:
         return_free_memory()
         try:
             result.runners[runtime] = program.start(runtime, workload)
-            if not (error := probe.error(result.runners[runtime], workload.batch_size)) <= probe.tolerance:
+            if not (error := probe.error(result.runners[runtime], size)) <= probe.tolerance:
                 result.refused[runtime] = f"is off by {error:.1%}"
             elif len(runtimes) > 1:
                 result.ms[runtime] = first_impression(result.runners[runtime], batches[0])

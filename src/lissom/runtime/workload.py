@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 
+import joblib
 import torch
 
 from lissom.errors import OptionError
@@ -25,16 +26,17 @@ class Workload:
     def of(
         cls, batch_size: int | None = None, threads: int | None = None, device: str | None = None
     ) -> "Workload":
-        """The workload that the user's options state; by default, CUDA where there is one."""
+        """The workload that the user's options state; by default, CUDA where it works."""
         if batch_size is not None and not 1 <= batch_size <= MAX_BATCH_SIZE:
             raise OptionError(f"--batch-size must be from 1 to {MAX_BATCH_SIZE}")
         if threads is not None and threads < 1:
             raise OptionError("--threads must be at least 1")
-        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        gpus = [f"cuda:{index}" for index in range(0 if device == "cpu" else _gpu_count())]
         device = str(device or ("cuda" if gpus else "cpu"))
         if device not in ("cpu", *gpus) and not (gpus and device == "cuda"):
             raise OptionError(f"this machine has no --device {device}; use {' or '.join(['cpu', *gpus])}")
-        return cls(batch_size or 8, threads or torch.get_num_threads(), device)
+        # PyTorch counts the host's cores, whatever a container's quota.
+        return cls(batch_size or 8, threads or min(torch.get_num_threads(), joblib.cpu_count()), device)
 
     @property
     def streams(self) -> int:
@@ -46,6 +48,18 @@ class Workload:
         if self.device != "cpu":
             return torch.cuda.get_device_name(self.device)
         return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine()).strip()
+
+
+def _gpu_count() -> int:
+    """PyTorch's own count includes those that it cannot use, as with a driver that is too old."""
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def _gpu_names() -> list[str]:
+    try:
+        return [torch.cuda.get_device_name(index) for index in range(_gpu_count())]
+    except RuntimeError:  # CUDA does not start in the child of a fork, which can still use the CPU
+        return []
 
 
 def versions() -> dict[str, str]:
@@ -64,7 +78,7 @@ def machine() -> dict[str, object]:
         "cpu": capabilities.get("cpu_name"),
         "cores": capabilities.get("num_logical_cores"),
         "features": sorted(name for name, value in capabilities.items() if value is True),
-        "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
+        "gpus": _gpu_names(),
         **{
             name: version
             for name, version in versions().items()

@@ -23,16 +23,16 @@ _PATIENCE = timedelta(hours=12)
 
 @dataclass(frozen=True)
 class Crew:
-    accelerator: Any = None
+    state: Any = None  # Accelerate's `PartialState`
     kept: dict[str, Any] = field(default_factory=dict)  # by a process that serves, from one call to the next
 
     @property
     def rank(self) -> int:
-        return self.accelerator.process_index if self.accelerator else 0
+        return self.state.process_index if self.state else 0
 
     @property
     def size(self) -> int:
-        return self.accelerator.num_processes if self.accelerator else 1
+        return self.state.num_processes if self.state else 1
 
     @property
     def leads(self) -> bool:
@@ -40,7 +40,7 @@ class Crew:
 
     def device(self, asked: str) -> str:
         """Each process has a GPU of its own."""
-        return str(self.accelerator.device) if self.accelerator and asked == "cuda" else asked
+        return str(self.state.device) if self.state and asked == "cuda" else asked
 
     def share(self, rows: Any) -> Any:
         return rows[self.rank :: self.size]
@@ -58,7 +58,7 @@ class Crew:
 
         Only the leader's call gets `own`.
         """
-        if self.accelerator:
+        if self.state:
             torch.save((work, arguments), message := io.BytesIO())
             self.leaders(message.getvalue())
         return work(self, *arguments, **own)
@@ -76,14 +76,14 @@ class Crew:
 
     def gather(self, value: Value) -> list[Value]:
         """Everyone's, in order of rank."""
-        if not self.accelerator:
+        if not self.state:
             return [value]
         from accelerate.utils import gather_object
 
         return gather_object([value])
 
     def leaders(self, value: Value) -> Value:
-        if not self.accelerator:
+        if not self.state:
             return value
         from accelerate.utils import broadcast_object_list
 
@@ -91,10 +91,15 @@ class Crew:
 
     def parallel(self, model: nn.Module) -> nn.Module:
         """A model whose gradients are averaged over the processes."""
-        if not self.accelerator:
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        if not (self.state and trained):
             return model
-        self.accelerator.free_memory()  # of the model before it
-        return self.accelerator.prepare(model)
+        gc.collect()  # of the wrapper before it, whose hooks may be on the same weights
+        device = trained[0].device
+        # A user's student may have parts that no output depends on.
+        return nn.parallel.DistributedDataParallel(
+            model, [device] if device.type == "cuda" else None, find_unused_parameters=True
+        )
 
 
 SOLO = Crew()
@@ -122,21 +127,17 @@ def joined(device: str, any_group: bool = True) -> Iterator[Crew]:
     if size == 1 or (launched and not any_group and not _is_ours()):
         yield SOLO
         return
-    from accelerate import Accelerator, state, utils
+    # An `Accelerator` would also apply the launcher's settings: mixed precision, compiling, sharding.
+    from accelerate import PartialState
 
     # Accelerate's state is one per process, and ours would fix the settings of the user's next run.
-    theirs = state.is_initialized()
-    handlers = [
-        # A user's student may have parts that no output depends on.
-        utils.DistributedDataParallelKwargs(find_unused_parameters=True),
-        utils.InitProcessGroupKwargs("gloo" if device == "cpu" else "nccl", timeout=_PATIENCE),
-    ]
+    theirs, on_cpu = bool(PartialState._shared_state), device == "cpu"
     try:
-        accelerator = Accelerator(False, cpu=device == "cpu" and not theirs, kwargs_handlers=handlers)
+        state = PartialState(on_cpu, backend="gloo" if on_cpu else "nccl", timeout=_PATIENCE)
         if not launched:
             _started.append(weakref.ref(torch.distributed.group.WORLD))
             atexit.register(_disband)
-        yield Crew(accelerator)
+        yield Crew(state)
     finally:
         if not theirs:
-            state.AcceleratorState._reset_state(reset_partial_state=True)
+            PartialState._reset_state()

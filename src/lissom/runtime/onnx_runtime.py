@@ -1,0 +1,36 @@
+"""Running an ONNX graph on ONNX Runtime."""
+
+from typing import Any
+
+import numpy as np
+
+from lissom.runtime import forks
+
+
+class Session:
+    """Each call gets new arrays, and raises if it cannot fill them."""
+
+    def __init__(self, graph: bytes, threads: int) -> None:
+        self._graph, self._threads = graph, threads
+        self._session: Any = self._opened()
+        forks.release_first(self)
+
+    def __call__(self, arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
+        """Each of the graph's outputs."""
+        if self._session is None:
+            self._session = self._opened()
+        return self._session.run(None, arrays)
+
+    def release(self) -> None:
+        self._session = None
+
+    def _opened(self) -> Any:
+        import onnxruntime
+
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = self._threads
+        options.log_severity_level = 4  # a failure is raised, and need not be printed as well
+        # Idle threads would otherwise spin, and take the cores from decoding.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        return onnxruntime.InferenceSession(self._graph, options, providers=["CPUExecutionProvider"])
