@@ -256,5 +256,5 @@ def test_a_language_model_learns_anothers_next_tokens(tmp_path):
 
 def test_a_rare_class_is_mostly_trained_on():
     labels = (torch.arange(600) < 12).long()
-    intake = Intake(None, None, None, None, labels=True, limit=None, batch_size=None, seed=0, threads=1)
+    intake = Intake(None, None, None, labels=True, limit=None, batch_size=None, seed=0, threads=1)
     assert labels[intake.course((points(), labels), None).train.rows].sum() >= 8

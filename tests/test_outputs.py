@@ -181,7 +181,12 @@ def test_a_temporary_folder_with_no_room_does_not_lose_the_result(toy, few, tmp_
     ("call", "number", "moment", "status"),
     [
         ("lissom.cli.main()", signal.SIGTERM, "Measuring what each lever costs", 0),
-        ("sys.argv += ['--levers', 'int8']; lissom.cli.main()", signal.SIGINT, "Saving, reloading and checking", 0),
+        (
+            "sys.argv += ['--levers', 'int8']; lissom.cli.main()",
+            signal.SIGINT,
+            "Saving, reloading and checking",
+            0,
+        ),
         (
             "lissom.slim(*sys.argv[2:4], out=sys.argv[5], limit=20)",
             signal.SIGTERM,

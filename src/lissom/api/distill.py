@@ -111,7 +111,15 @@ def distill(
                 sides = master.preprocessing, master.preprocessing if pupil.decoder else pupil.preprocessing
                 table = TableOptions(text_column, image_column, label_column, encoding)
                 course = Intake(
-                    *sides, table, not no_labels, limit, batch_size, seed, workload.threads
+                    *sides,
+                    table,
+                    not no_labels,
+                    limit,
+                    batch_size,
+                    seed,
+                    workload.threads,
+                    master.task,
+                    master.classes,
                 ).course(data, eval_data)
             session = Session(
                 master, pupil, course, wishes, not no_labels, crew, seed, workload.device, announce

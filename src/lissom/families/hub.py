@@ -109,13 +109,16 @@ class Place:
         try:
             # The model does not record its commit, but loading it put that commit in the cache.
             commits = [revision] if revision else _cached_commits(source)
-            places = [cls.of(source, commit) for commit in commits] or [cls.of(source)]
+            places = [cls.of(source, commit) for commit in commits]
         except _NO_SUCH_REPOSITORY:
             return None
         except hub.errors.LocalEntryNotFoundError:
             # A bare text model's pooling is stated only there. Any other asks for what it lacks.
             if model.base_model is model and model.main_input_name == "input_ids":
                 raise
+            return None
+        if not places:
+            # It may be a folder that has gone, whose name is not the Hub's to hear or to answer for.
             return None
         if any(place._settings() != places[0]._settings() for place in places[1:]):
             raise OptionError(

@@ -215,6 +215,7 @@ def _write(
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_max_length": preprocessing.max_length,
+            "truncation_side": preprocessing.truncation_side,
             "model_input_names": ["input_ids", "attention_mask"],
             "pad_token": json.loads(contents[TOKENIZER])["padding"]["pad_token"],
         }
