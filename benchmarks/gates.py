@@ -18,8 +18,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import lissom
 from lissom.api.load import Overrides, open_original
-from lissom.families.convert import convert
-from lissom.nn.gates import TokenGate
+from lissom.models.convert import convert
+from lissom.nn.gates.policy import TokenGate
 from lissom.runtime import backends, folder
 from lissom.runtime.timing import time_in_turns
 from lissom.runtime.workload import Workload

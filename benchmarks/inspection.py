@@ -21,11 +21,11 @@ from playwright.sync_api import sync_playwright
 from scipy import special, stats
 
 import lissom
-from lissom.analysis.subject import Subject
 from lissom.data.pool import decode
 from lissom.data.sources import source_for
 from lissom.inspection import heads
 from lissom.inspection.dataset import Dataset, observe
+from lissom.inspection.subject import Subject
 from lissom.runtime.workload import Workload
 
 DEIT, GPT2 = "timm/deit_small_patch16_224.fb_in1k", "openai-community/gpt2"

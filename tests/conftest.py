@@ -7,7 +7,7 @@ from toys import draw_photos, trained_toy
 
 import lissom
 from lissom import cli
-from lissom.slimming.causal import pipeline
+from lissom.search.decoder import pipeline
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 

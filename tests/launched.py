@@ -8,15 +8,15 @@ import toys
 from test_distill import network, points
 
 import lissom
-from lissom.slimming import recovery
-from lissom.slimming.causal import healing
+from lissom.compress import distillation
+from lissom.compress.decoder import distillation
 
 QUIET = {"quiet": True, "device": "cpu", "threads": 1}
 
 
 def work(given, out):
     # Half precision would hide a wrong weighting among its rounding.
-    recovery.has_fast_bf16 = healing.has_fast_bf16 = lambda device: False
+    distillation.has_fast_bf16 = distillation.has_fast_bf16 = lambda device: False
     lissom.distill(
         network(8), network(16, seed=1), points(203), batch_size=17, epochs=3, out=out / "student", **QUIET
     )

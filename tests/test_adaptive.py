@@ -10,15 +10,17 @@ import toys
 from safetensors.torch import load_file
 
 import lissom
+from lissom.compress import pruning, quantization
+from lissom.compress.token_reduction import skip_unused
 from lissom.data.images import ImagePreprocessing
 from lissom.data.labels import Classes
 from lissom.data.texts import TextPreprocessing
 from lissom.runtime import folder
-from lissom.runtime.escalation import Scout
-from lissom.slimming import escalation, gate_search, precision, search, width
-from lissom.slimming.bench import Stint
-from lissom.slimming.goal import Goal
-from lissom.slimming.tokens import skip_unused
+from lissom.runtime.cascade import Scout
+from lissom.search import cascades
+from lissom.search.budget import Goal
+from lissom.search.state import Stint
+from lissom.search.strategies import gate, prune
 
 QUIET = {"quiet": True, "device": "cpu"}
 
@@ -28,9 +30,9 @@ def brief():
     with pytest.MonkeyPatch.context() as patch:
         # A toy is too small to be faster for its gates.
         patch.setattr(Goal, "speed_objection", lambda *_: None)
-        patch.setattr(search, "_STINTS", search._STINTS[2:3])
-        patch.setattr(escalation, "_TRAINING", Stint(2))
-        patch.setattr(gate_search, "_RECOVERING", Stint(2))
+        patch.setattr(prune, "_STINTS", prune._STINTS[2:3])
+        patch.setattr(cascades, "_TRAINING", Stint(2))
+        patch.setattr(gate, "_RECOVERING", Stint(2))
         yield
 
 
@@ -90,8 +92,8 @@ def test_an_adaptive_plan_replays_exactly(made, request, toy, photos, balanced, 
 def two_stages(family, place, int8=False):
     """A saved pair whose threshold sends half of some inputs on; those inputs; and each stage's outputs."""
     strong = skip_unused(toys.encoder(family))
-    weak = width.cut(strong, {"blocks.1.mlp": range(8), "blocks.2.attention": []})
-    weak, strong = (precision.quantise_for_timing(one) if int8 else one for one in (weak, strong))
+    weak = pruning.cut(strong, {"blocks.1.mlp": range(8), "blocks.2.attention": []})
+    weak, strong = (quantization.quantise_for_timing(one) if int8 else one for one in (weak, strong))
     inputs, stem = toys.inputs_for(strong, 12), strong.spec.stem
     with torch.no_grad():
         first, last = weak(**inputs).numpy(), strong(**inputs).numpy()
@@ -128,7 +130,7 @@ def test_the_chance_of_a_slip_is_recovered_from_a_sample():
     generator = torch.Generator().manual_seed(0)
     leads = 6 * torch.rand(4000, generator=generator)
     truth = (-1.5 * leads).sigmoid()
-    fitted = escalation.slip_chances(leads, torch.rand(4000, generator=generator) < truth)
+    fitted = cascades.slip_chances(leads, torch.rand(4000, generator=generator) < truth)
     np.testing.assert_allclose(fitted, truth, atol=0.04)
 
 

@@ -10,8 +10,8 @@ from sentence_transformers import SentenceTransformer
 
 import lissom
 from lissom.api import demo
-from lissom.families.convert import convert
-from lissom.families.loading import Loader
+from lissom.models.convert import convert
+from lissom.models.loading import Loader
 
 DEIT = "timm/deit_small_patch16_224.fb_in1k"
 VIT = "google/vit-base-patch16-224"

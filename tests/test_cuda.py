@@ -4,11 +4,11 @@ import torch
 import toys
 
 import lissom
-from lissom.families.convert import anatomy_of, convert
+from lissom.compress.token_reduction import Schedule, methods, reduce_tokens, skip_unused
+from lissom.models.convert import anatomy_of, convert
 from lissom.runtime.backends import Program, Runtime
 from lissom.runtime.selection import relative_error
 from lissom.runtime.workload import Workload
-from lissom.slimming.tokens import Schedule, methods, reduce_tokens, skip_unused
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

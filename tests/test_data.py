@@ -14,7 +14,7 @@ from lissom.data.labels import Classes
 from lissom.data.pool import Reader
 from lissom.data.sources import Source
 from lissom.errors import UnreadableError
-from lissom.families.from_timm import imagenet
+from lissom.models.from_timm import imagenet
 
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(256, size=(12, 20, 3), dtype=np.uint8))
 PLAIN = ImagePreprocessing(3, (8, 8), (8, 8), mean=(0.5,) * 3, std=(0.5,) * 3)

@@ -14,8 +14,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDataset
 
 import lissom
-from lissom.distilling import losses, schooling, teaching
-from lissom.distilling.course import Intake
+from lissom.training import teacher_cache
+from lissom.training.distill import epochs, losses
+from lissom.training.distill.splits import DistillReader
 from lissom.training.loop import Trainer
 
 QUIET = {"quiet": True, "device": "cpu"}
@@ -89,19 +90,23 @@ class Jittered(Dataset):
 )
 @pytest.mark.parametrize("room", [10**9, 20_000])
 def test_every_target_is_the_teachers_for_that_very_input(data, once, room, monkeypatch):
-    teacher, seen, runs, backward, run = network(8), [], [], Trainer._backward, teaching.Teacher.run
-    monkeypatch.setattr(teaching, "MAX_REMEMBERED_BYTES", room)
+    teacher, seen, runs, backward, run = network(8), [], [], Trainer._backward, teacher_cache.Teacher.run
+    monkeypatch.setattr(teacher_cache, "MAX_REMEMBERED_BYTES", room)
     monkeypatch.setattr(
-        Trainer, "_backward", lambda self, lesson: seen.append(lesson) or backward(self, lesson)
+        Trainer,
+        "_backward",
+        lambda self, train_batch: seen.append(train_batch) or backward(self, train_batch),
     )
     monkeypatch.setattr(
-        teaching.Teacher,
+        teacher_cache.Teacher,
         "run",
         lambda self, batch: runs.append(len(batch["pixel_values"])) or run(self, batch),
     )
     lissom.distill(teacher, network(8, seed=1), data(), epochs=4, **QUIET)
-    for lesson in seen:
-        torch.testing.assert_close(lesson.targets.outputs, teacher(lesson.inputs["pixel_values"]).detach())
+    for train_batch in seen:
+        torch.testing.assert_close(
+            train_batch.targets.outputs, teacher(train_batch.inputs["pixel_values"]).detach()
+        )
     assert len(seen) >= 16 and (sum(runs) <= 300) == (once and room > 10**6)
 
 
@@ -119,12 +124,12 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(data, tmp_path, m
 
     unbroken, backward = run("unbroken", 1), Trainer._backward
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(schooling, "CHECKPOINT_SECONDS", 0)
+        patch.setattr(epochs, "CHECKPOINT_SECONDS", 0)
 
-        def dying(self, lesson):
+        def dying(self, train_batch):
             if self.step == 21:
                 raise Killed
-            return backward(self, lesson)
+            return backward(self, train_batch)
 
         patch.setattr(Trainer, "_backward", dying)
         run("killed", 1)
@@ -139,9 +144,12 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(data, tmp_path, m
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_state(monkeypatch):
     backward = Trainer._backward
 
-    def poisoned(self, lesson):
+    def poisoned(self, train_batch):
         return backward(
-            self, lesson._replace(inputs={"pixel_values": lesson.inputs["pixel_values"] / (self.step != 5)})
+            self,
+            train_batch._replace(
+                inputs={"pixel_values": train_batch.inputs["pixel_values"] / (self.step != 5)}
+            ),
         )
 
     monkeypatch.setattr(Trainer, "_backward", poisoned)
@@ -256,5 +264,5 @@ def test_a_language_model_learns_anothers_next_tokens(tmp_path):
 
 def test_a_rare_class_is_mostly_trained_on():
     labels = (torch.arange(600) < 12).long()
-    intake = Intake(None, None, None, labels=True, limit=None, batch_size=None, seed=0, threads=1)
-    assert labels[intake.course((points(), labels), None).train.rows].sum() >= 8
+    intake = DistillReader(None, None, None, labels=True, limit=None, batch_size=None, seed=0, threads=1)
+    assert labels[intake.data_splits((points(), labels), None).train.rows].sum() >= 8

@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 import toys
 
-from lissom.slimming import escalation, search
-from lissom.slimming.goal import Goal
+from lissom.search import cascades
+from lissom.search.budget import Goal
+from lissom.search.strategies import prune
 
 ROOT = Path(__file__).parents[1]
 
@@ -21,8 +22,8 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_python_examples_run(page, toy, photos, unseen, slimmed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(search, "_STINTS", ())
-    monkeypatch.setattr(escalation, "train_scout", lambda *_: None)
+    monkeypatch.setattr(prune, "_STINTS", ())
+    monkeypatch.setattr(cascades, "train_scout", lambda *_: None)
     monkeypatch.setattr(Goal, "speed_objection", lambda *_: None)
     Path("photos").symlink_to(photos)
     Path("test-photos").symlink_to(unseen)

@@ -20,7 +20,7 @@ from test_text import TEXTS, saved, sentence_model
 from test_upstream import close, converted, edit, logits, with_lora
 
 import lissom
-from lissom.families.language import LanguageModel
+from lissom.models.language import LanguageModel
 
 COMMIT = "c" * 40
 

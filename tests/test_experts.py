@@ -9,7 +9,7 @@ import toys
 from scipy.spatial.distance import jensenshannon
 
 import lissom
-from lissom.analysis import differences
+from lissom.inspection import differences
 
 QUIET = {"quiet": True, "device": "cpu"}
 

@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from timm.models.vision_transformer import VisionTransformer
 
 import lissom
-from lissom.families.anatomy import Upstream
-from lissom.families.convert import anatomy_of, convert
-from lissom.families.loading import Loader
+from lissom.models.anatomy import Upstream
+from lissom.models.convert import anatomy_of, convert
+from lissom.models.loading import Loader
 
 
 @pytest.mark.parametrize("family", toys.IMAGE_FAMILIES)

@@ -127,7 +127,7 @@ for suffix, read in readers.items():
 
 def test_too_little_memory_is_one_line(toy, unseen):
     code = (
-        "import resource, lissom.cli, lissom.api.compare, lissom.families.loading; from pathlib import Path;"
+        "import resource, lissom.cli, lissom.api.compare, lissom.models.loading; from pathlib import Path;"
         "used = int(Path('/proc/self/statm').read_text().split()[0]) * 4096;"
         "resource.setrlimit(resource.RLIMIT_AS, (used + 2**29,) * 2); lissom.cli.main()"
     )

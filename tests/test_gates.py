@@ -5,13 +5,13 @@ import toys
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from lissom.compress import gating
+from lissom.compress.token_reduction import Schedule, methods, reduce_tokens, skip_unused
 from lissom.nn import GateSpec
-from lissom.nn.skipping import Exact, Masking, Packed
+from lissom.nn.gates.skipping import Exact, Masking, Packed
 from lissom.nn.work import Use, multiply_adds
 from lissom.runtime import backends, pieces
 from lissom.runtime.workload import Workload
-from lissom.slimming import gating
-from lissom.slimming.tokens import Schedule, methods, reduce_tokens, skip_unused
 
 GATED = [family for family in toys.FAMILIES if "swin" not in family]
 

@@ -11,16 +11,16 @@ import transformers
 from scipy import special, stats
 
 import lissom
-from lissom.analysis import attention
-from lissom.analysis.subject import Subject
 from lissom.api.load import Overrides, open_original
+from lissom.compress import pruning
+from lissom.compress.token_reduction import Schedule, reduce_tokens, skip_unused
 from lissom.data.images import ImagePreprocessing
 from lissom.data.labels import Classes
-from lissom.families.convert import convert
+from lissom.inspection import attention
+from lissom.inspection.subject import Subject
 from lissom.inspection.views import maps_of
+from lissom.models.convert import convert
 from lissom.runtime import folder
-from lissom.slimming import width
-from lissom.slimming.tokens import Schedule, reduce_tokens, skip_unused
 
 QUIET = {"quiet": True, "device": "cpu"}
 
@@ -159,7 +159,7 @@ def test_every_family_gives_its_converted_encoders_statistics_at_any_batch_size(
 
 @pytest.mark.parametrize("method", ["merge", "drop", "grid"])
 def test_a_slimmed_models_maps_are_on_its_grid_and_its_heads_keep_their_numbers(method, tmp_path):
-    model = width.cut(toys.encoder(), {"blocks.1.attention": [1, 3], "blocks.2.attention": []})
+    model = pruning.cut(toys.encoder(), {"blocks.1.attention": [1, 3], "blocks.2.attention": []})
     model = skip_unused(reduce_tokens(model, Schedule(3.0, method)))
     folder.write_model(
         tmp_path, model, ImagePreprocessing(3, (48, 48), (48, 48)), Classes.named("abcde"), {}, {}

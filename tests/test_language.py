@@ -12,13 +12,13 @@ import transformers
 from safetensors.torch import load_file
 
 import lissom
+from lissom.compress.decoder.corpus import TeacherOutputs
+from lissom.compress.decoder.layerwise import LayerwisePruner
 from lissom.data.batch import unpadded
-from lissom.families import outline as outlines
-from lissom.families.decoder import Decoder
-from lissom.families.sharing import sharing_tensors
-from lissom.slimming.causal import menu, search
-from lissom.slimming.causal.corpus import Taught
-from lissom.slimming.causal.walk import Walk
+from lissom.models import outline as outlines
+from lissom.models.families.decoder import Decoder
+from lissom.models.sharing import sharing_tensors
+from lissom.search.decoder import evaluator, space
 
 QUIET = {"quiet": True, "device": "cpu"}
 
@@ -28,7 +28,9 @@ def batches(count, seed):
 
 
 def walk_of(decoder):
-    return Walk(decoder, menu.fisher_scores(decoder, batches(1, 0), 0), batches(6, 0), batches(2, 1))
+    return LayerwisePruner(
+        decoder, space.fisher_scores(decoder, batches(1, 0), 0), batches(6, 0), batches(2, 1)
+    )
 
 
 @pytest.mark.parametrize("family", toys.DECODERS)
@@ -37,7 +39,7 @@ def test_every_cut_is_a_stock_checkpoint_that_generates_alike_with_and_without_t
     before, decoder = copy.deepcopy(model.state_dict()), Decoder(sharing_tensors(model))
     counts = {unit: outlines.counts_allowed(decoder, unit) for unit in outlines.UNITS}
     outline = outlines.Outline((0, 2, 3), **{unit: own[len(own) // 2] for unit, own in counts.items()})
-    priced = menu.Menu.priced(decoder, [1])
+    priced = space.SearchSpace.priced(decoder, [1])
     walk_of(decoder).cut(outline)
     decoder.model.save_pretrained(tmp_path)
     saved, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
@@ -87,10 +89,10 @@ def test_a_cut_block_equals_the_masked_one(family):
 def test_the_refit_wins_back_part_of_a_cut(family, cut):
     decoder = Decoder(toys.decoder(family))
     walk, outline = walk_of(decoder), replace(outlines.Outline.of(decoder), **cut)
-    taught, divergences = Taught.by(decoder, batches(2, 3)), []
+    targets, divergences = TeacherOutputs.by(decoder, batches(2, 3)), []
     for ridges in ((0.003, 0.3), ()):
         replace(walk, ridges=ridges, decoder=(own := Decoder(sharing_tensors(decoder.model)))).cut(outline)
-        divergences.append(taught.fluency(own).divergence)
+        divergences.append(targets.perplexity(own).divergence)
     assert divergences[0] < 0.9 * divergences[1]
 
 
@@ -137,10 +139,10 @@ def test_a_budget_is_kept_and_a_loaded_model_is_left_alone():
 
 
 def test_a_model_that_fails_the_final_check_gives_way_to_the_original(mixture, monkeypatch):
-    monkeypatch.setattr(search, "_STINTS", (1.0,))
-    monkeypatch.setattr(search, "_choose", lambda choices, *_: len(choices.outlines) - 1)
-    monkeypatch.setattr(search.Search, "cautious_rise", lambda *_: 0)
-    monkeypatch.setattr("lissom.slimming.causal.pipeline._DRIFT", 100)
+    monkeypatch.setattr(evaluator, "_STINTS", (1.0,))
+    monkeypatch.setattr(evaluator, "_choose", lambda choices, *_: len(choices.outlines) - 1)
+    monkeypatch.setattr(evaluator.Search, "cautious_rise", lambda *_: 0)
+    monkeypatch.setattr("lissom.search.decoder.pipeline._DRIFT", 100)
     result = lissom.slim(mixture, toys.sentences(60), **QUIET)
     assert [one["role"] for one in result.summary["attempts"]] == ["failed the final check"]
     assert result.summary["description"] == "uncut" and result.summary["quality"]["divergence"] < 1e-6

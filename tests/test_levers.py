@@ -6,19 +6,20 @@ import torch
 import toys
 from torch.nn import functional
 
-from lissom.analysis.importance import measure_usage
-from lissom.families.anatomy import Upstream, of_encoder
-from lissom.families.convert import anatomy_of, convert
+from lissom.compress import pruning, quantization
+from lissom.compress.resolution import coarser_grids, lower_resolution, patch_for
+from lissom.compress.token_reduction import Schedule, reduce_tokens, skip_unused, with_counts, with_layers
+from lissom.metrics.classification import Classifier
+from lissom.models.anatomy import Upstream, of_encoder
+from lissom.models.convert import anatomy_of, convert
+from lissom.models.importance import measure_usage
 from lissom.nn import Int8Linear, tokens
 from lissom.nn.block import Layout
-from lissom.quality.decisions import Classifier
-from lissom.slimming import cost, precision, width
-from lissom.slimming.levers import Levers
-from lissom.slimming.menu import Knowledge, Menu, Mix
-from lissom.slimming.plan import Shape, describe
-from lissom.slimming.resolution import coarser_grids, lower_resolution, patch_for
-from lissom.slimming.survey import Curve, Survey
-from lissom.slimming.tokens import Schedule, reduce_tokens, skip_unused, with_counts, with_layers
+from lissom.search.levers import Levers
+from lissom.search.plan import Shape, describe
+from lissom.search.shapes import cost
+from lissom.search.shapes.sensitivity import Curve, Sensitivity
+from lissom.search.shapes.space import Knowledge, LeverWeights, SearchSpace
 
 
 def close(actual, expected):
@@ -26,8 +27,8 @@ def close(actual, expected):
 
 
 def probe_of(model, inputs):
-    judge, generator = Classifier(model(**inputs).detach(), "abcde"), torch.manual_seed(0)
-    return judge, lambda batch: judge.probe(model(**batch), generator)
+    metric, generator = Classifier(model(**inputs).detach(), "abcde"), torch.manual_seed(0)
+    return metric, lambda batch: metric.probe(model(**batch), generator)
 
 
 def mask(sublayer, units):
@@ -47,7 +48,7 @@ def test_cutting_equals_masking_the_upstream_model(family):
         "blocks.2.attention": [],
         "blocks.3.mlp": [],
     }
-    cut = width.cut(convert(anatomy), keep)
+    cut = pruning.cut(convert(anatomy), keep)
     for name, units in keep.items():
         mask(anatomy.sublayers[name], units)
     close(cut(**inputs), Upstream(anatomy_of(model))(**inputs))
@@ -55,8 +56,8 @@ def test_cutting_equals_masking_the_upstream_model(family):
 
 
 def test_kept_indices_stay_the_originals_after_a_second_cut():
-    once = width.cut(toys.encoder(), {"blocks.1.mlp": [3, 8, 20, 41]})
-    assert width.cut(once, {"blocks.1.mlp": [1, 3]}).kept == {"blocks.1.mlp": [8, 41]}
+    once = pruning.cut(toys.encoder(), {"blocks.1.mlp": [3, 8, 20, 41]})
+    assert pruning.cut(once, {"blocks.1.mlp": [1, 3]}).kept == {"blocks.1.mlp": [8, 41]}
 
 
 def test_refit_is_the_least_squares_solution():
@@ -64,7 +65,7 @@ def test_refit_is_the_least_squares_solution():
     x = torch.randn(20000, 6) @ torch.randn(6, 6) + 1
     weight, bias, channels = torch.randn(4, 6), torch.randn(4), torch.tensor([0, 2, 5])
     rows = functional.pad(x, (0, 1), value=1.0)
-    fitted, offset = width.refit(weight, bias, rows.T @ rows, channels)
+    fitted, offset = pruning.refit(weight, bias, rows.T @ rows, channels)
     solution = torch.linalg.lstsq(rows[:, [0, 2, 5, 6]], x @ weight.T + bias).solution
     torch.testing.assert_close(torch.cat([fitted.T, offset[None]]), solution, atol=2e-3, rtol=0)
 
@@ -75,22 +76,22 @@ def test_a_copied_neuron_is_ranked_last_and_costs_nothing():
     up.weight.data[7], up.bias.data[7] = up.weight.data[3], up.bias.data[3]
     inputs = toys.inputs_for(model, 64)
     usage = measure_usage(of_encoder(model).sublayers, probe_of(model, inputs)[1], [inputs])
-    order = width.rank(usage["blocks.1.mlp"]).order
+    order = pruning.rank(usage["blocks.1.mlp"]).order
     assert order[-1] in (3, 7)
-    cut = width.cut(model, {"blocks.1.mlp": order[:-1]}, usage)
+    cut = pruning.cut(model, {"blocks.1.mlp": order[:-1]}, usage)
     torch.testing.assert_close(cut(**inputs), model(**inputs), atol=5e-3, rtol=0)
 
 
 def test_fisher_scores_predict_the_divergence_of_weakening_a_head():
     model = toys.encoder()
     inputs = toys.inputs_for(model, 64)
-    judge, probe = probe_of(model, inputs)
+    metric, probe = probe_of(model, inputs)
     scores = measure_usage(of_encoder(model).sublayers, probe, [inputs] * 20)["blocks.1.attention"].fisher
     before = model(**inputs).double()
     for head, score in enumerate(scores):
         weaker = model.clone()
         weaker.blocks[1].attention.down.weight.data[:, 8 * head : 8 * head + 8] *= 0.98
-        divergence = judge.divergence(weaker(**inputs).double(), before).item()
+        divergence = metric.divergence(weaker(**inputs).double(), before).item()
         assert float(score) == pytest.approx(divergence / 0.02**2, rel=0.25)
 
 
@@ -200,7 +201,7 @@ def test_int8_leaves_a_sensitive_layer_in_float():
     # One huge neuron that nothing reads takes up the whole range of its layer's input.
     mlp.up.bias.data[0], mlp.down.weight.data[:, 0] = 3000, 0
     inputs, others = toys.inputs_for(model, 64), toys.inputs_for(model, 16, seed=1)
-    quantised = precision.quantise(model, probe_of(model, inputs)[1], [inputs], [others])
+    quantised = quantization.quantise(model, probe_of(model, inputs)[1], [inputs], [others])
     assert "blocks.1.mlp.down" not in quantised.spec.int8 and len(quantised.spec.int8) >= 14
     assert (quantised(**others) - model(**others)).norm() < 0.1 * model(**others).norm()
 
@@ -209,7 +210,7 @@ def test_int8_leaves_a_sensitive_layer_in_float():
 def test_the_size_that_steers_the_search_is_the_true_count(family):
     original = toys.encoder(family)
     lowered = lower_resolution(original, coarser_grids(original.spec.stem)[-1])
-    model = width.cut(lowered, {"blocks.1.mlp": [1, 2], "blocks.2.attention": [0]})
+    model = pruning.cut(lowered, {"blocks.1.mlp": [1, 2], "blocks.2.attention": [0]})
     # Position biases shrink too, which is not counted on.
     tables = {name: x for name, x in original.named_parameters() if "position_bias" in name}
     count = sum(x.numel() for x in (dict(model.named_parameters()) | tables).values())
@@ -219,10 +220,10 @@ def test_the_size_that_steers_the_search_is_the_true_count(family):
 def test_no_grid_merge_is_taken_to_be_milder_than_one_that_was_measured():
     model = toys.encoder()
     spec, units = model.spec, [np.zeros(count + 1) for count in cost.units_of(model.spec)]
-    harms = Survey(1, Curve([1.0], [0.1]), {("grid", 1): Curve([1.0, 3.5], [0.16, 0.2])}, units)
-    known = Knowledge(spec, harms, cost.TimeModel(np.ones(6)), cost.SizeModel(model), False, Levers())
-    menu = Menu(known, Shape.of(spec), Mix())
-    options = map(menu.option, range(0, len(menu.ms), 50))
+    harms = Sensitivity(1, Curve([1.0], [0.1]), {("grid", 1): Curve([1.0, 3.5], [0.16, 0.2])}, units)
+    known = Knowledge(spec, harms, cost.LatencyModel(np.ones(6)), cost.SizeModel(model), False, Levers())
+    space = SearchSpace(known, Shape.of(spec), LeverWeights())
+    options = map(space.option, range(0, len(space.ms), 50))
     pooling = [one.harms[1] for one in options if any(layer.pooled for layer in one.shape.layers)]
     assert min(pooling) >= 0.16
 
@@ -293,8 +294,8 @@ def test_the_harm_of_int8_equals_a_direct_computation():
     torch.manual_seed(0)
     layer, x, gradient = torch.nn.Linear(48, 32), torch.randn(3, 20, 48) + 1, torch.randn(3, 20, 32)
     # A narrow range, so that some inputs are clipped too.
-    options = [precision.Range.of(x[:1]).quantise(layer, smoothing) for smoothing in (0, 0.5)]
+    options = [quantization.Range.of(x[:1]).quantise(layer, smoothing) for smoothing in (0, 0.5)]
     with torch.no_grad():
-        for option, change in zip(options, precision._changes(layer, options, x, gradient), strict=True):
+        for option, change in zip(options, quantization._changes(layer, options, x, gradient), strict=True):
             direct = ((option(x) - layer(x)) * gradient).sum(-1)
             assert (change - direct).norm() < 0.02 * direct.norm()

@@ -11,10 +11,9 @@ import torch
 import toys
 from safetensors.torch import load_file
 
+from lissom.compress import pruning
 from lissom.runtime.backends import PYTORCH
-from lissom.slimming import recovery, width
-from lissom.slimming.causal import healing
-from lissom.slimming.plan import Plan, Round, Shape
+from lissom.search.plan import Plan, Round, Shape
 
 # As `accelerate launch` passes them on from a user's configuration. None may change the training.
 LAUNCHER_SETTINGS = {
@@ -34,7 +33,7 @@ def test_two_processes_give_one_processs_results(tmp_path, monkeypatch):
         json.dumps({"outline": outline, "tokens": [9000, 900, 900, 900], "steps": 12, "taken": 12, "seed": 0})
     )
     shape = Shape.of(
-        width.cut(toys.encoder(), {"blocks.1.mlp": range(24), "blocks.2.attention": [0, 1]}).spec
+        pruning.cut(toys.encoder(), {"blocks.1.mlp": range(24), "blocks.2.attention": [0, 1]}).spec
     )
     (tmp_path / "encoder.json").write_text(
         json.dumps(asdict(Plan((Round(shape, 8, 8),), False, 0, 81, PYTORCH)))

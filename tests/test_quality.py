@@ -4,9 +4,9 @@ import torch
 from scipy import stats
 from sklearn.neighbors import KNeighborsClassifier, NearestNeighbors
 
-from lissom.quality import guards, intervals
-from lissom.quality.decisions import Classifier, MultiLabel, assess_answers
-from lissom.quality.vectors import Directions, Embedder, Regressor
+from lissom.metrics import guards, intervals
+from lissom.metrics.classification import Classifier, MultiLabel, assess_answers
+from lissom.metrics.vectors import Directions, Embedder, Regressor
 
 
 def test_proportion_has_wilsons_interval():
@@ -54,8 +54,8 @@ def test_the_forecast_is_quieter_than_a_count_and_as_right():
     original = 3 * torch.randn(200, 300, 10)
     noisy = original + 0.15 * torch.randn_like(original)
     counts = 100 * (noisy.argmax(2) != original.argmax(2)).float().mean(1).numpy()
-    judge = Classifier(original[0], "0123456789")
-    forecasts = [judge.forecast(ours, theirs, None)[0] for ours, theirs in zip(noisy, original, strict=True)]
+    metric = Classifier(original[0], "0123456789")
+    forecasts = [metric.forecast(ours, theirs, None)[0] for ours, theirs in zip(noisy, original, strict=True)]
     assert np.mean(forecasts) == pytest.approx(counts.mean(), rel=0.15)
     assert np.std(forecasts) < 0.85 * counts.std()
 
@@ -109,16 +109,16 @@ def test_label_sets_must_be_equal_whole():
 def test_each_probe_measures_its_own_divergence(make, shape):
     generator = torch.manual_seed(0)
     original, step = torch.randn(2, 20000, *shape, dtype=torch.float64)
-    judge, moving = make(original), original.clone().requires_grad_()
-    (gradient,) = torch.autograd.grad(judge.probe(moving, generator), moving)
+    metric, moving = make(original), original.clone().requires_grad_()
+    (gradient,) = torch.autograd.grad(metric.probe(moving, generator), moving)
     estimate = (gradient * 1e-3 * step).flatten(1).sum(1).square().mean()
     assert float(estimate) == pytest.approx(
-        float(judge.divergence(original + 1e-3 * step, original)), rel=0.1
+        float(metric.divergence(original + 1e-3 * step, original)), rel=0.1
     )
 
 
 def test_fading_answers_are_noticed_before_they_tip():
     original = 4 * torch.eye(3).repeat(10, 1)
-    judge = Classifier(original, "abc")
-    assert not judge.fades(original * 0.8, original)
-    assert judge.fades(original * torch.tensor([1, 1, 0.4]), original)
+    metric = Classifier(original, "abc")
+    assert not metric.fades(original * 0.8, original)
+    assert metric.fades(original * torch.tensor([1, 1, 0.4]), original)

@@ -12,16 +12,16 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import lissom
+from lissom.compress import pruning, quantization
+from lissom.compress.resolution import coarser_grids, lower_resolution
+from lissom.compress.token_reduction import Schedule, methods, reduce_tokens, skip_unused
 from lissom.data.images import ImagePreprocessing
 from lissom.data.labels import Classes
 from lissom.data.texts import TextPreprocessing
-from lissom.families.convert import anatomy_of, convert
+from lissom.models.convert import anatomy_of, convert
 from lissom.runtime import atomic, backends, folder
 from lissom.runtime.selection import relative_error
 from lissom.runtime.workload import Workload
-from lissom.slimming import precision, width
-from lissom.slimming.resolution import coarser_grids, lower_resolution
-from lissom.slimming.tokens import Schedule, methods, reduce_tokens, skip_unused
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -31,16 +31,16 @@ def random_model(family, seed, int8):
     model = convert(anatomy.giving_tokens() if anatomy.patches and random.random() < 0.25 else anatomy)
     keep = {
         name: random.permutation(units)[: random.integers(units + 1)]
-        for name, units in width.widths(model.spec.layers).items()
+        for name, units in pruning.widths(model.spec.layers).items()
         if name != "blocks.0.attention"
     }
     grids = coarser_grids(model.spec.stem)
-    model = lower_resolution(width.cut(model, keep), grids[random.integers(len(grids))])
+    model = lower_resolution(pruning.cut(model, keep), grids[random.integers(len(grids))])
     if ways := methods(model.spec):
         model = reduce_tokens(
             model, Schedule(random.uniform(0.5, 4), str(random.choice(ways)), int(random.integers(1, 3)))
         )
-    return precision.quantise_for_timing(skip_unused(model)) if int8 else skip_unused(model)
+    return quantization.quantise_for_timing(skip_unused(model)) if int8 else skip_unused(model)
 
 
 def write(place, model):

@@ -22,8 +22,8 @@ import toys
 from test_gates import fickle
 
 import lissom
-from lissom.families.convert import anatomy_of, convert
-from lissom.families.loading import Loader
+from lissom.models.convert import anatomy_of, convert
+from lissom.models.loading import Loader
 from lissom.nn import Encoder
 from lissom.nn.spec import GateSpec
 from lissom.runtime import cuda, limits, pieces

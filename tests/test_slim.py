@@ -12,11 +12,12 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import lissom
-from lissom.slimming import bench, search
-from lissom.slimming.chooser import Calibration
-from lissom.slimming.goal import Goal
-from lissom.slimming.menu import Mix, Option
-from lissom.slimming.workshop import Workshop
+from lissom.compress.compressor import Compressor
+from lissom.search import state
+from lissom.search.budget import Goal
+from lissom.search.shapes.chooser import Calibration
+from lissom.search.shapes.space import Config, LeverWeights
+from lissom.search.strategies import prune
 
 QUIET = {"quiet": True, "device": "cpu"}
 
@@ -65,9 +66,9 @@ def test_the_final_check_is_the_users_and_is_never_trained_on(
     data = shutil.copytree(photos, tmp_path / "data" / "train").parent
     shutil.copytree(unseen, data / "val")
     shutil.copy(unseen / "level" / "000.png", data / "train" / "level" / "leak.png")
-    seen, build = [], Workshop.__init__
-    monkeypatch.setattr(Workshop, "__init__", lambda self, job: seen.append(job) or build(self, job))
-    monkeypatch.setattr(search, "_STINTS", ())
+    seen, build = [], Compressor.__init__
+    monkeypatch.setattr(Compressor, "__init__", lambda self, job: seen.append(job) or build(self, job))
+    monkeypatch.setattr(prune, "_STINTS", ())
     result = lissom.slim(toy, data, only_classes=True, max_drop=3, **QUIET)
     steering = seen[0].train.pool.names + seen[0].search.pool.names
     assert len(steering) == 600 and not any("val" in name.split("/") or "leak" in name for name in steering)
@@ -99,7 +100,7 @@ def test_ctrl_c_saves_the_best_checked_model(toy, photos, tmp_path, monkeypatch)
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(search.Search, "_advance", interrupt)
+    monkeypatch.setattr(prune.Search, "_advance", interrupt)
     result = lissom.slim(toy, photos, out=tmp_path / "out", max_drop=3, **QUIET)
     assert "interrupted" in result.summary["notes"][0] and result.summary["quality"]["loss"]["value"] <= 3
     assert lissom.load(tmp_path / "out").labels == toys.CLASSES
@@ -107,11 +108,11 @@ def test_ctrl_c_saves_the_best_checked_model(toy, photos, tmp_path, monkeypatch)
 
 def test_models_that_fail_the_final_check_give_way_to_an_uncut_one(toy, photos, monkeypatch):
     # A search that believes that nothing it does can harm.
-    monkeypatch.setattr(Goal, "strain", lambda *arguments: 0.0)
-    monkeypatch.setattr(search, "_STINTS", ())
-    evaluate = bench.evaluate
+    monkeypatch.setattr(Goal, "budget_used", lambda *arguments: 0.0)
+    monkeypatch.setattr(prune, "_STINTS", ())
+    evaluate = state.evaluate
     monkeypatch.setattr(
-        bench, "evaluate", lambda *a, **k: replace(evaluate(*a, **k), keeps_classes=True, strain=0.0)
+        bench, "evaluate", lambda *a, **k: replace(evaluate(*a, **k), keeps_classes=True, budget_used=0.0)
     )
     result = lissom.slim(toy, photos, **QUIET)
     assert (
@@ -128,7 +129,7 @@ def test_ten_photos_give_a_safe_result(toy, photos):
 
 
 def test_a_slimmed_model_can_be_slimmed_again(slimmed, unseen, monkeypatch):
-    monkeypatch.setattr(search, "_STINTS", ())
+    monkeypatch.setattr(prune, "_STINTS", ())
     monkeypatch.setattr(Goal, "speed_objection", lambda *arguments: None)
     result = lissom.slim(slimmed, unseen, max_drop=5, **QUIET)
     assert result.model.classes.indices == (0, 2, 3, 4) and result.summary["quality"]["loss"]["value"] <= 5
@@ -167,7 +168,7 @@ def test_bad_options_are_named(options, message, toy, unseen):
 
 
 def test_an_embedder_is_held_to_its_neighbours(toy, photos, monkeypatch):
-    monkeypatch.setattr(search, "_STINTS", ())
+    monkeypatch.setattr(prune, "_STINTS", ())
     model = timm.create_model(f"local-dir:{toy}", pretrained=True)
     model.reset_classifier(0)
     result = lissom.slim(model, photos, max_drop=3, **QUIET)
@@ -185,7 +186,7 @@ def test_an_embedder_is_held_to_its_neighbours(toy, photos, monkeypatch):
 
 
 def test_patch_features_are_held_to_the_budget(toy, photos, unseen, monkeypatch):
-    monkeypatch.setattr(search, "_STINTS", search._STINTS[:1])
+    monkeypatch.setattr(prune, "_STINTS", prune._STINTS[:1])
     result = lissom.slim(toy, photos, output="tokens", **QUIET)
     ours, theirs = (
         torch.tensor(model.predict(unseen)) for model in (result.model, lissom.load(toy, output="tokens"))
@@ -195,7 +196,7 @@ def test_patch_features_are_held_to_the_budget(toy, photos, unseen, monkeypatch)
 
 @pytest.mark.parametrize("family", ["swin", "siglip"])
 def test_the_search_serves_other_image_families(family, monkeypatch):
-    monkeypatch.setattr(search, "_STINTS", search._STINTS[:1])
+    monkeypatch.setattr(prune, "_STINTS", prune._STINTS[:1])
     model = toys.upstream(family)
     result = lissom.slim(model, toys.inputs_for(model, 120)["pixel_values"], min_agreement=80, **QUIET)
     assert result.summary["quality"]["score"] >= 80
@@ -203,15 +204,15 @@ def test_the_search_serves_other_image_families(family, monkeypatch):
 
 
 def test_the_search_backs_off_from_a_lever_that_broke_the_budget():
-    def measured(harms, strain):
-        return Calibration(Option(None, 1.0, np.array(harms)), 1.0, strain)
+    def measured(harms, budget_used):
+        return Calibration(Config(None, 1.0, np.array(harms)), 1.0, budget_used)
 
-    own = SimpleNamespace(_mix=Mix(), job=SimpleNamespace(judge=SimpleNamespace(power=1.0)))
+    own = SimpleNamespace(_mix=LeverWeights(), job=SimpleNamespace(metric=SimpleNamespace(power=1.0)))
     narrow = measured([0, 0, 0, 1.0], 0.5)
-    assert not search.Search._backs_off(own, narrow, measured([0, 0, 0, 1.5], 1.5))
-    assert not search.Search._backs_off(own, narrow, measured([1.5, 0, 0, 0], 0.9))
+    assert not prune.Search._backs_off(own, narrow, measured([0, 0, 0, 1.5], 1.5))
+    assert not prune.Search._backs_off(own, narrow, measured([1.5, 0, 0, 0], 0.9))
     # Half as much harm again was expected to use 0.75 of the budget, and used twice that.
-    assert search.Search._backs_off(own, narrow, measured([1.5, 0, 0, 0], 1.5))
+    assert prune.Search._backs_off(own, narrow, measured([1.5, 0, 0, 0], 1.5))
     assert own._mix == pytest.approx((2, 1, 1, 1), rel=0.13)
 
 
@@ -221,8 +222,8 @@ def test_lopsided_data_with_copies_a_class_of_one_and_missing_labels(toy, tmp_pa
         photo.rename(data / photo.name)
     for photo in sorted((data / "level").iterdir()):
         Image.open(photo).save(photo.with_suffix(".BMP"))
-    seen, build = [], Workshop.__init__
-    monkeypatch.setattr(Workshop, "__init__", lambda self, job: seen.append(job) or build(self, job))
+    seen, build = [], Compressor.__init__
+    monkeypatch.setattr(Compressor, "__init__", lambda self, job: seen.append(job) or build(self, job))
     summary = lissom.slim(toy, data, max_drop=5, levers="int8", **QUIET).summary
     inputs = [
         x.tobytes() for part in (seen[0].train, seen[0].search, seen[0].check) for x in part.pool.inputs

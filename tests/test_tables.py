@@ -19,7 +19,7 @@ from lissom.data.labels import Classes, match_labels
 from lissom.data.pool import Reader
 from lissom.data.sources import TableOptions, is_literal_text, source_for
 from lissom.data.texts import TextPreprocessing
-from lissom.distilling.course import Intake
+from lissom.training.distill.splits import DistillReader
 
 TEXT = TextPreprocessing(16, 16, 100, 0)
 PHOTO = ImagePreprocessing(3, (2, 2), (2, 2), mean=(0.5,) * 3, std=(0.5,) * 3)
@@ -206,7 +206,7 @@ def test_numbers_are_settled_over_folders_and_the_final_check_together(tmp_path)
 @pytest.mark.parametrize("wrap", [tuple, lambda pair: DataLoader(TensorDataset(*pair), 1)])
 def test_distilling_settles_numbers_over_all_batches(first, wrap):
     truth, classes = torch.arange(40) % 4, Classes.named("12345")
-    intake = Intake(None, None, TableOptions(), True, None, None, 0, 1, "classes", classes)
+    intake = DistillReader(None, None, TableOptions(), True, None, None, 0, 1, "classes", classes)
     inputs = torch.stack([truth, torch.arange(40)], 1).float()
     for step in intake.course(wrap((inputs, truth + first)), None).train.steps(1):
         assert classes.match(step.labels).tolist() == step.student["pixel_values"][:, 0].tolist()

@@ -13,9 +13,9 @@ from sentence_transformers.sentence_transformer import modules
 
 import lissom
 from lissom.data.augment import augment
-from lissom.families.convert import convert
-from lissom.families.loading import Loader
-from lissom.slimming import search
+from lissom.models.convert import convert
+from lissom.models.loading import Loader
+from lissom.search.strategies import prune
 
 TEXTS = [*toys.sentences(11), "", "  W3 W4  ", " ".join(toys.WORDS[7:] * 2)]
 QUIET = {"quiet": True, "device": "cpu"}
@@ -122,7 +122,7 @@ def test_a_reworded_text_keeps_its_opening_and_closing_tokens():
     ],
 )
 def test_each_kind_of_head_is_slimmed_by_its_own_measure(family, measure, column, tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "_STINTS", search._STINTS[:1])
+    monkeypatch.setattr(prune, "_STINTS", prune._STINTS[:1])
     upstream = toys.upstream(family)
     upstream.config.pad_token_id = 0
     folder, texts = saved(upstream, tmp_path / "model"), toys.sentences(400)
@@ -135,7 +135,7 @@ def test_each_kind_of_head_is_slimmed_by_its_own_measure(family, measure, column
 
 
 def test_an_embedder_keeps_its_index_and_its_folder_stands_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "_STINTS", search._STINTS[:1])
+    monkeypatch.setattr(prune, "_STINTS", prune._STINTS[:1])
     reference, out = sentence_model(tmp_path, dense=True), tmp_path / "out"
     summary = lissom.slim(
         reference, toys.sentences(400), out=out, keep_index=True, min_agreement=80, **QUIET

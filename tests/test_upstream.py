@@ -20,10 +20,10 @@ import lissom
 from lissom.api.load import Overrides
 from lissom.api.parties import open_student, open_teacher
 from lissom.data.texts import MAX_CHARACTERS
-from lissom.families import parity
-from lissom.families.convert import convert
-from lissom.families.language import LanguageModel
-from lissom.families.loading import Loader
+from lissom.models import parity
+from lissom.models.convert import convert
+from lissom.models.language import LanguageModel
+from lissom.models.loading import Loader
 from lissom.runtime import folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*were truncated")
@@ -392,5 +392,5 @@ def test_tf32_is_off_during_the_parity_check_only():
 @pytest.mark.parametrize("device", ["cpu", "mps"])
 def test_a_language_model_finds_room_on_a_mac(device, monkeypatch):
     monkeypatch.setattr("accelerate.utils.get_max_memory", lambda: {"mps": 2**30})
-    assert lissom.families.language._room(device, None) == {device: 2**30}
-    assert lissom.families.language._room(device, "1MB") == {device: 10**6}
+    assert lissom.models.language._room(device, None) == {device: 2**30}
+    assert lissom.models.language._room(device, "1MB") == {device: 10**6}

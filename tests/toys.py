@@ -11,8 +11,8 @@ from timm.models.deit import VisionTransformerDistilled
 from timm.models.swin_transformer import SwinTransformer
 from timm.models.vision_transformer import VisionTransformer
 
-from lissom.families import sentence
-from lissom.families.convert import anatomy_of, convert
+from lissom.models import sentence
+from lissom.models.convert import anatomy_of, convert
 
 SIZE = 48
 CLASSES = ["upright", "falling", "level", "rising", "checked"]

@@ -113,7 +113,7 @@ class Attempt:
     score: float
     agreement: float
     divergence: float
-    strain: float | None  # the share of the quality budget that it is expected to use, with a margin
+    budget_used: float | None  # the share of the quality budget that it is expected to use, with a margin
     role: Literal["chosen", "failed the final check", "tried"] = "tried"
 
 
@@ -179,7 +179,7 @@ class Summary:
 
     model: str
     revision: str | None
-    quality: "Quality | Fluency"
+    quality: "Quality | Perplexity"
     preprocessing: str
     data: DataUse
     notes: list[str]
@@ -243,7 +243,7 @@ class EncoderSummary(Summary):
 
 
 @dataclass(frozen=True)
-class Fluency:
+class Perplexity:
     """A language model against the original, on the same texts."""
 
     inputs: int
@@ -256,7 +256,7 @@ class Fluency:
 
 
 @dataclass(frozen=True)
-class Pace:
+class Throughput:
     """Of a language model, for a whole batch."""
 
     prompt_tokens_a_second: float
@@ -271,8 +271,8 @@ class LanguageSpeed:
     threads: int
     machine: str
     runtime: str
-    original: Pace
-    slimmed: Pace
+    original: Throughput
+    slimmed: Throughput
     over_pytorch: float
 
 
@@ -299,7 +299,7 @@ class LanguageAttempt:
 class LanguageSummary(Summary):
     """Of `slim`, for a language model."""
 
-    quality: Fluency
+    quality: Perplexity
     goal: str
     description: str
     speed: LanguageSpeed
@@ -341,7 +341,7 @@ class Contender:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DistilSummary(Summary):
+class DistillSummary(Summary):
     """Of `distill`. Its `model` is the student."""
 
     teacher: Contender

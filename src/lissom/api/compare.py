@@ -18,11 +18,11 @@ from lissom.data.labels import UNLABELLED, Classes, match_labels, present
 from lissom.data.pool import Reader, nothing_readable
 from lissom.data.sources import Example, TableOptions, source_for
 from lissom.errors import ModelError, OptionError, some
-from lissom.families.convert import convert
-from lissom.families.original import Opaque
+from lissom.metrics.classification import assess_answers
+from lissom.metrics.tasks import metric_of
+from lissom.models.convert import convert
+from lissom.models.model import Opaque
 from lissom.nn import Encoder
-from lissom.quality.decisions import assess_answers
-from lissom.quality.judges import judge_of
 from lissom.report import pages, text
 from lissom.results import Estimate, Quality
 from lissom.runtime import atomic
@@ -127,8 +127,8 @@ def compare(
         scores = [assess_answers(answers, outputs[0], truth, classes.names) for answers in outputs]
     else:
         tensors = [*map(torch.from_numpy, outputs)]
-        judge = judge_of(task, tensors[0], labels, classes.names)
-        scores = [judge.assess(own, tensors[0], truth) for own in tensors]
+        metric = metric_of(task, tensors[0], labels, classes.names)
+        scores = [metric.assess(own, tensors[0], truth) for own in tensors]
 
     good = [example for example, ok in zip(examples, readable, strict=True) if ok]
     table = pd.DataFrame({"model": names, "inputs": len(good)}).join(_qualities(scores))

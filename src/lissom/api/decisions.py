@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from lissom.data.images import ImagePreprocessing
 from lissom.data.sources import Example
 from lissom.errors import OptionError, some
-from lissom.inspection import decisions as tables
+from lissom.inspection import costs as tables
 from lissom.nn import PatchSpec
 from lissom.nn.survivors import surviving_patches
 from lissom.report import decision_plots, figures, pages

@@ -14,17 +14,17 @@ from lissom.api.load import Overrides, PathLike
 from lissom.api.outputs import Inputs, checked_folder
 from lissom.api.parties import check_compatible, open_student, open_teacher
 from lissom.data.sources import TableOptions
-from lissom.distilling import checkpoint
-from lissom.distilling.course import Intake
-from lissom.distilling.plan import Wishes
-from lissom.distilling.schooling import own_randomness
-from lissom.distilling.session import Session
 from lissom.errors import OptionError
 from lissom.report.progress import log_epoch, showing_progress
 from lissom.results import Epoch
 from lissom.runtime.interrupts import Interrupts
 from lissom.runtime.workload import Workload, torch_threads
-from lissom.training.crew import joined
+from lissom.training import checkpoint
+from lissom.training.distill.config import DistillConfig
+from lissom.training.distill.epochs import own_randomness
+from lissom.training.distill.session import Session
+from lissom.training.distill.splits import DistillReader
+from lissom.training.processes import joined
 
 if TYPE_CHECKING:
     from lissom.api.result import ModelResult
@@ -77,7 +77,7 @@ def distill(
     `overrides`, as for `load`, are the teacher's; docs/distilling.md describes every option. Of several
     processes, all but the first return None.
     """
-    wishes = Wishes(
+    config = DistillConfig(
         epochs,
         learning_rate,
         optimizer,
@@ -93,8 +93,11 @@ def distill(
     target = None if out is None else checked_folder(out, "student", inputs)
     home = next(student.parameters(), torch.zeros(0)).device if isinstance(student, nn.Module) else None
 
-    with Interrupts() as interrupts, joined(workload.device) as crew, torch_threads(workload.threads):
-        workload, loud = replace(workload, device=crew.device(workload.device)), crew.leads and not quiet
+    with Interrupts() as interrupts, joined(workload.device) as processes, torch_threads(workload.threads):
+        workload, loud = (
+            replace(workload, device=processes.device(workload.device)),
+            processes.is_main and not quiet,
+        )
 
         def report(epoch: Epoch, seconds_left: float) -> None:
             if loud:
@@ -104,13 +107,16 @@ def distill(
             with interrupts.allowed():
                 announce("Loading the models")
                 master = open_teacher(teacher, stated, workload.device)
-                pupil = open_student(student, stated.tokenizer, workload.device)
-                check_compatible(master, pupil)
+                projected = open_student(student, stated.tokenizer, workload.device)
+                check_compatible(master, projected)
                 announce("Reading the data")
                 # Two language models must read the very same tokens.
-                sides = master.preprocessing, master.preprocessing if pupil.decoder else pupil.preprocessing
+                sides = (
+                    master.preprocessing,
+                    master.preprocessing if projected.decoder else projected.preprocessing,
+                )
                 table = TableOptions(text_column, image_column, label_column, encoding)
-                course = Intake(
+                data_splits = DistillReader(
                     *sides,
                     table,
                     not no_labels,
@@ -120,17 +126,25 @@ def distill(
                     workload.threads,
                     master.task,
                     master.classes,
-                ).course(data, eval_data)
+                ).data_splits(data, eval_data)
             session = Session(
-                master, pupil, course, wishes, not no_labels, crew, seed, workload.device, announce
+                master,
+                projected,
+                data_splits,
+                config,
+                not no_labels,
+                processes,
+                seed,
+                workload.device,
+                announce,
             )
             trained = session.run(
                 target and checkpoint.path_for(target), report, lambda: bool(interrupts.received)
             )
-            if not crew.leads:
+            if not processes.is_main:
                 return None  # type: ignore[return-value]
         own, seconds = trained.student, time.monotonic() - started
-        module = own.root if pupil.module is own.module else own.module
+        module = own.root if projected.module is own.module else own.module
         if isinstance(student, nn.Module):
             # The user may change their module before asking for the saved one.
             trained = replace(trained, student=copy.deepcopy(own))
@@ -144,7 +158,7 @@ def distill(
 
             with torch_threads(workload.threads), own_randomness(seed, workload.device):
                 return in_new_folder(
-                    partial(packaged, trained, master, course, workload, seconds, inputs), target
+                    partial(packaged, trained, master, data_splits, workload, seconds, inputs), target
                 )
 
         result = DistilResult(module, finish)

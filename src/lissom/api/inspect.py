@@ -9,8 +9,6 @@ from typing import Any
 import pandas as pd
 import torch
 
-from lissom.analysis.records import PROBE, Tables
-from lissom.analysis.subject import Subject
 from lissom.api.decisions import Decisions
 from lissom.api.inspect_report import dataset_record, notes_on, page_of, printed
 from lissom.api.inspection import Inspection
@@ -27,7 +25,9 @@ from lissom.errors import OptionError
 from lissom.inspection import views
 from lissom.inspection.dataset import Dataset
 from lissom.inspection.findings import findings
+from lissom.inspection.records import PROBE, Tables
 from lissom.inspection.study import Study
+from lissom.inspection.subject import Subject
 from lissom.inspection.views import Numbers
 from lissom.report import figures as report_figures
 from lissom.report.inspect_page import main_figures
@@ -35,7 +35,7 @@ from lissom.report.progress import showing_progress
 from lissom.runtime.backends import precision_name
 from lissom.runtime.interrupts import Interrupts
 from lissom.runtime.workload import Workload, torch_threads, versions
-from lissom.training.crew import joined
+from lissom.training.processes import joined
 
 _OPEN_GATES = "The heads are those of the last stage, with any gates open."
 
@@ -90,11 +90,11 @@ def inspect(
         return [Dataset.drawn(name, source.read(one), limit, seed) for name, one in named.items()]
 
     with (
-        joined(workload.device) as crew,
-        showing_progress(crew.leads and not quiet) as announce,
+        joined(workload.device) as processes,
+        showing_progress(processes.is_main and not quiet) as announce,
         torch_threads(workload.threads),
     ):
-        workload = replace(workload, device=crew.device(workload.device))
+        workload = replace(workload, device=processes.device(workload.device))
         announce("Loading the model")
         adaptive, notes = False, list[str]()
         if language := find_language_model(model, options):
@@ -116,8 +116,8 @@ def inspect(
         numbers = {number for one in subject.layers.values() for number in one.numbers}
         narrowed = views.chosen("layers", layers, subject.layers), views.chosen("heads", heads, numbers)
         study = Study(subject, workload, not no_attention, sample, exact, seed, announce)
-        observations = study.observe(datasets, crew)
-        if not crew.leads:
+        observations = study.observe(datasets, processes)
+        if not processes.is_main:
             return None  # type: ignore[return-value]
         tables = study.tables(observations)
 

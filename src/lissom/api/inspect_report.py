@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from lissom.analysis.records import PROBE, Finding, Tables
-from lissom.analysis.subject import Subject
 from lissom.data.images import ImagePreprocessing
 from lissom.data.sources import Example
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import some
-from lissom.families.language import is_offloaded
 from lissom.inspection import experts, views
 from lissom.inspection.dataset import Dataset, Observation
+from lissom.inspection.records import PROBE, Finding, Tables
+from lissom.inspection.subject import Subject
+from lissom.models.language import is_offloaded
 from lissom.report import figures as report_figures
 from lissom.report import packing
 from lissom.report import text as report_text

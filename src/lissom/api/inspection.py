@@ -8,15 +8,15 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lissom.analysis.maps import LayerMaps, Maps
-from lissom.analysis.records import MEANINGS, Route, Tables
-from lissom.analysis.subject import Subject
 from lissom.api.outputs import Inputs
 from lissom.api.result import Result
 from lissom.data.sources import Example
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import OptionError, some
 from lissom.inspection import experts, views
+from lissom.inspection.maps import LayerMaps, Maps
+from lissom.inspection.records import MEANINGS, Route, Tables
+from lissom.inspection.subject import Subject
 from lissom.inspection.views import Numbers
 from lissom.report import plots
 from lissom.report.inspect_page import main_figures

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from lissom.data.pool import Preprocessing
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import ModelError, OptionError
-from lissom.families.original import Opaque, Original
+from lissom.models.model import Opaque, Original
 from lissom.runtime import atomic, folder
 from lissom.runtime.backends import Runner
-from lissom.runtime.escalation import Escalating
+from lissom.runtime.cascade import Cascade
 from lissom.runtime.model import Model, as_source, in_pytorch, open_folder, start_saved
 from lissom.runtime.workload import Workload, machine
 
@@ -110,7 +110,7 @@ def _at_effort(runner: Runner, effort: float | None) -> Runner:
         return runner
     if not effort >= 0:
         raise OptionError(f"--effort must be 0 or more, not {effort:g}")
-    if not isinstance(runner, Escalating):
+    if not isinstance(runner, Cascade):
         raise OptionError(
             "--effort is for a model that escalates, and this one has one stage; drop the option"
         )
@@ -138,7 +138,7 @@ def open_original(model: object, overrides: Overrides, any_head: bool = False) -
         raise ModelError(
             f"{source.name} is saved only as a graph, which can be run and compared; give a transformer"
         )
-    from lissom.families.loading import Loader  # slow to import, and a slimmed model does not need it
+    from lissom.models.loading import Loader  # slow to import, and a slimmed model does not need it
 
     loader = Loader(
         overrides.revision,
@@ -178,7 +178,7 @@ def _restarted(
     started, _ = start_saved(
         model.saved, tuning, path, workload.batch_size, workload.threads, workload.device, runtime
     )
-    effort = model.runner.effort if isinstance(model.runner, Escalating) else None
+    effort = model.runner.effort if isinstance(model.runner, Cascade) else None
     return Model(model.source, _at_effort(started.runner, effort), started.engine, workload, model.saved)
 
 

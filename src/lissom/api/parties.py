@@ -7,15 +7,15 @@ from typing import Any
 from torch import nn
 
 from lissom.api.load import Overrides, is_lissoms, open_original
-from lissom.distilling.parties import Hidden, Party, encoder_refit, foreign_refit
 from lissom.errors import ModelError, UnsupportedError
-from lissom.families import adapters, foreign
-from lissom.families.anatomy import Upstream
-from lissom.families.bert import SentenceModel
-from lissom.families.foreign import Adapted, Foreign
-from lissom.families.loading import Loader
-from lissom.families.parity import check_parity
+from lissom.models import adapters, foreign
+from lissom.models.anatomy import Upstream
+from lissom.models.families.bert import SentenceModel
+from lissom.models.foreign import Adapted, Foreign
+from lissom.models.loading import Loader
+from lissom.models.parity import check_parity
 from lissom.nn import Encoder
+from lissom.training.distill.heads import Hidden, Party, encoder_refit, foreign_refit
 
 
 def _is_upstream(model: object) -> bool:
@@ -27,7 +27,7 @@ def _language_model(model: object, overrides: Overrides, device: str, trained: b
     if not _is_upstream(model):
         return None
     from lissom.api.subjects import Reading, find_language_model
-    from lissom.families.decoder import Decoder
+    from lissom.models.families.decoder import Decoder
 
     if not (language := find_language_model(model, overrides)):
         return None
@@ -120,7 +120,7 @@ def open_student(model: Any, tokenizer: Any, device: str) -> Party:
         return replace(_of_foreign(found, overrides), refit=lambda: foreign_refit(found.without_head()))
     if original.spec.gates:
         raise ModelError(f"{original.name} has gates, and cannot be trained further; give another student")
-    from lissom.families.convert import convert
+    from lissom.models.convert import convert
 
     encoder = convert(original.anatomy).to(device)
     if not is_lissoms(model):

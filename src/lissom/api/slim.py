@@ -11,6 +11,7 @@ from lissom.api.load import LoadedModel, Overrides, PathLike, open_original
 from lissom.api.outputs import Inputs, checked_folder
 from lissom.api.result import ModelResult, in_new_folder
 from lissom.api.subjects import Reading, find_language_model, refuse_given
+from lissom.compress.decoder.corpus import read_texts
 from lissom.data.images import ImagePreprocessing
 from lissom.data.sources import TableOptions, source_for
 from lissom.errors import OptionError
@@ -20,20 +21,19 @@ from lissom.report import figures, pages
 from lissom.report.progress import showing_progress
 from lissom.runtime.interrupts import Interrupts
 from lissom.runtime.workload import Workload, torch_threads
-from lissom.slimming import account, pipeline
-from lissom.slimming.causal import pipeline as causal_pipeline
-from lissom.slimming.causal import search as causal
-from lissom.slimming.causal.corpus import read_texts
-from lissom.slimming.clock import Clock
-from lissom.slimming.goal import Goal, Request
-from lissom.slimming.job import Job, prepare
-from lissom.slimming.levers import Levers
-from lissom.slimming.plan import read_plan
-from lissom.slimming.verdict import Verdict
-from lissom.training.crew import joined
+from lissom.search import ablation, pipeline
+from lissom.search.budget import Goal, Request
+from lissom.search.clock import Clock
+from lissom.search.decoder import evaluator as causal
+from lissom.search.decoder import pipeline as causal_pipeline
+from lissom.search.final_evaluation import Verdict
+from lissom.search.job import Job, prepare
+from lissom.search.levers import Levers
+from lissom.search.plan import read_plan
+from lissom.training.processes import joined
 
 if TYPE_CHECKING:
-    from lissom.families.language import LanguageModel
+    from lissom.models.language import LanguageModel
 
 _SAMPLE_PHOTOS = 4
 # Starting Python and importing PyTorch come before this module can look at a clock.
@@ -125,7 +125,7 @@ def slim(
         rise = None if speedup or size else causal.DEFAULT_RISE if max_drop is None else max_drop
         dtype, aim = reading.dtype(language.dtype, workload.device), causal.Aim(rise, speedup, size)
         found = causal_pipeline.search(
-            language, dtype, texts, aim, replayed or None, workload, clock, crew, options["seed"]
+            language, dtype, texts, aim, replayed or None, workload, clock, processes, options["seed"]
         )
 
         def finish(place: Path) -> ModelResult:
@@ -165,7 +165,7 @@ def slim(
             clock=clock,
             plan=replayed,
         )
-        job = replace(job, crew=crew)
+        job = replace(job, processes=processes)
         goal = Goal.of(request, job)
         found = pipeline.search(job, goal, usable, replayed, clock)
 
@@ -179,9 +179,9 @@ def slim(
         return finish
 
     clock = Clock(60 * minutes - _START_UP_SECONDS)
-    with joined(workload.device, any_group=False) as crew, torch_threads(workload.threads):
-        if not crew.leads:
-            return crew.serve(crew.device(workload.device))
+    with joined(workload.device, any_group=False) as processes, torch_threads(workload.threads):
+        if not processes.is_main:
+            return processes.serve(processes.device(workload.device))
         try:
             with Interrupts() as interrupts:
                 with showing_progress(not quiet, lambda: clock.left) as clock.announce:
@@ -194,7 +194,7 @@ def slim(
         finally:
             # The same signal may have ended the other processes.
             with suppress(RuntimeError):
-                crew.dismiss()
+                processes.dismiss()
     return result
 
 
@@ -211,5 +211,5 @@ def _pictures(job: Job, verdict: Verdict) -> pages.Pictures | None:
         )
         for row in (samples if masks else ())
     ]
-    changed = list(account.changes(job, verdict))[: pages.MAX_CHANGES_SHOWN]
+    changed = list(ablation.changes(job, verdict))[: pages.MAX_CHANGES_SHOWN]
     return pages.Pictures(views, [figures.thumbnail(photos.picture(pool.inputs[row])) for row in changed])

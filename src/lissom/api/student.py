@@ -4,18 +4,18 @@ from pathlib import Path
 
 from lissom.api.outputs import Inputs
 from lissom.api.result import ModelResult
-from lissom.distilling.course import Course
-from lissom.distilling.graduation import final_check, graduate
-from lissom.distilling.parties import Party
-from lissom.distilling.session import Trained
-from lissom.results import DistilSummary, public_name
+from lissom.results import DistillSummary, public_name
 from lissom.runtime.workload import Workload, versions
+from lissom.training.distill.export import export_student, final_check
+from lissom.training.distill.heads import Party
+from lissom.training.distill.session import Trained
+from lissom.training.distill.splits import DistillSplits
 
 
 def packaged(
     trained: Trained,
     teacher: Party,
-    course: Course,
+    data_splits: DistillSplits,
     workload: Workload,
     seconds: float,
     inputs: Inputs,
@@ -28,14 +28,14 @@ def packaged(
         "revision": student.revision,
         "teacher": public_name(teacher.name, teacher.revision),
         "teacher_revision": teacher.revision,
-        "data_fingerprint": course.fingerprint,
+        "data_fingerprint": data_splits.fingerprint,
         "seed": trained.settings["seed"],
         "versions": versions(),
     }
-    sample = next(course.check.steps(course.batch_size)).student
-    saved = graduate(student, teacher, sample, place, workload, provenance)
-    quality, (first, second, third) = final_check(trained, teacher, saved, course, workload)
-    summary = DistilSummary(
+    sample = next(data_splits.check.steps(data_splits.batch_size)).student
+    saved = export_student(student, teacher, sample, place, workload, provenance)
+    quality, (first, second, third) = final_check(trained, teacher, saved, data_splits, workload)
+    summary = DistillSummary(
         model=student.name,
         revision=student.revision,
         teacher=first,
@@ -46,8 +46,8 @@ def packaged(
         best_epoch=trained.progress.best_epoch,
         machine=workload.hardware,
         preprocessing=str(saved.takes),
-        data=course.use,
-        notes=[*trained.notes, *course.notes, *saved.notes, *course.use.notes(saved.takes)],
+        data=data_splits.use,
+        notes=[*trained.notes, *data_splits.notes, *saved.notes, *data_splits.use.notes(saved.takes)],
         options=trained.settings | {"threads": workload.threads, "device": workload.device},
         seconds=seconds,
     )

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from lissom.analysis.subject import Subject
 from lissom.api.load import Overrides, is_lissoms
 from lissom.data.documents import DocumentPreprocessing
 from lissom.data.images import ImagePreprocessing
 from lissom.data.sources import Example
 from lissom.errors import OptionError
-from lissom.families.anatomy import of_encoder
-from lissom.families.original import Original
+from lissom.inspection.subject import Subject
+from lissom.models.anatomy import of_encoder
+from lissom.models.model import Original
 from lissom.nn import Encoder, PatchSpec
 from lissom.runtime.backends import DTYPES
 from lissom.runtime.workload import has_fast_bf16
 
 if TYPE_CHECKING:
-    from lissom.families.language import LanguageModel
+    from lissom.models.language import LanguageModel
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def refuse_given(kind: str, **options: object) -> None:
 def find_language_model(model: object, overrides: Overrides) -> "LanguageModel | None":
     if is_lissoms(model) or overrides.arch:
         return None
-    from lissom.families.language import LanguageModel
+    from lissom.models.language import LanguageModel
 
     return LanguageModel.find(model, overrides.revision, overrides.tokenizer)
 
@@ -77,7 +77,7 @@ def encoder_subject(original: Original, first: Example, dtype: torch.dtype, devi
     if isinstance(preprocessing, ImagePreprocessing) and "float" in str(
         getattr(item := first.fetch(), "dtype", "")
     ):
-        from lissom.families.convert import anatomy_of
+        from lissom.models.convert import anatomy_of
 
         size = tuple(item.shape[-2:])  # type: ignore[attr-defined]
         resized = anatomy_of(model, size)

@@ -8,17 +8,17 @@ from itertools import islice
 import numpy as np
 import torch
 
-from lissom.analysis.attention import observing
-from lissom.analysis.image_heads import ImageHeads
-from lissom.analysis.routing import Dispatch, Routes, dispatches
-from lissom.analysis.subject import Subject
-from lissom.analysis.tally import Tally
-from lissom.analysis.text_heads import TextHeads
 from lissom.data import splits
 from lissom.data.pool import windows
 from lissom.data.sources import Example
+from lissom.inspection.attention import observing
+from lissom.inspection.image_heads import ImageHeads
+from lissom.inspection.subject import Subject
+from lissom.inspection.tally import Tally
+from lissom.inspection.text_heads import TextHeads
+from lissom.models.routing import Dispatch, Routes, dispatches
 from lissom.runtime.workload import Workload
-from lissom.training.crew import SOLO, Crew
+from lissom.training.processes import ONE_PROCESS, ProcessGroup
 
 # The test between data sets holds counts for each document, so it takes no more than these of each.
 MAX_TESTED = 2000
@@ -46,10 +46,10 @@ class Observation:
     tokens: int = 0
     truncated: int = 0
 
-    def merged(self, crew: Crew) -> "Observation":
+    def merged(self, processes: ProcessGroup) -> "Observation":
         """With what the other processes saw. The data set stays behind, since it may not pickle."""
         whole = Observation(self.dataset, Routes(self.routes.tested))
-        for part in crew.gather(replace(self, dataset=Dataset("", [], np.arange(0)))):
+        for part in processes.gather(replace(self, dataset=Dataset("", [], np.arange(0)))):
             whole.heads.merge(part.heads)
             whole.routes.merge(part.routes)
             whole.unreadable |= part.unreadable
@@ -71,11 +71,14 @@ def observe(
     workload: Workload,
     attention: bool,
     announce: Callable[[str], None],
-    crew: Crew = SOLO,
+    processes: ProcessGroup = ONE_PROCESS,
 ) -> Observation:
     # Not the first of `order`, which has more than their share of the rare classes.
     tested = np.random.default_rng(0).permutation(dataset.order)[:MAX_TESTED]
-    seen, rows = Observation(dataset, Routes(frozenset(tested.tolist()))), crew.share(np.sort(dataset.order))
+    seen, rows = (
+        Observation(dataset, Routes(frozenset(tested.tolist()))),
+        processes.share(np.sort(dataset.order)),
+    )
     heads = (TextHeads if subject.is_text else ImageHeads)(subject, seen.heads)
     examples = (dataset.examples[row] for row in rows)
     for window, batches in windows(examples, subject.preprocessing, workload.batch_size, workload.threads):
@@ -103,4 +106,4 @@ def observe(
             seen.inputs += len(places)
             seen.tokens += int(batch["attention_mask"].sum()) if subject.is_text else 0
             seen.truncated += sum(map(subject.preprocessing.truncates, prepared))
-    return seen.merged(crew)
+    return seen.merged(processes)

@@ -9,12 +9,12 @@ import pandas as pd
 import torch
 from scipy import stats
 
-from lissom.analysis import differences
-from lissom.analysis.records import Route, Tables
-from lissom.analysis.routing import Dispatch, by_expert, contributions, dispatches
-from lissom.analysis.subject import Subject
 from lissom.data.texts import TextPreprocessing
+from lissom.inspection import differences
 from lissom.inspection.dataset import Observation
+from lissom.inspection.records import Route, Tables
+from lissom.inspection.subject import Subject
+from lissom.models.routing import Dispatch, by_expert, contributions, dispatches
 
 TOP_PAIRS, TOP_TOKENS = 10, 5
 # A token's mean weight is shrunk as if it had also been seen this many times with none.

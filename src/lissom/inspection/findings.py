@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lissom.analysis.differences import SIGNIFICANCE
-from lissom.analysis.records import PROBE, Finding, Tables
+from lissom.inspection.differences import SIGNIFICANCE
+from lissom.inspection.records import PROBE, Finding, Tables
 
 _TEXT_ROLES = {
     "induction": "copies what followed the last occurrence of a token",

@@ -7,16 +7,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lissom.analysis.importance import ablations, measure_usage
-from lissom.analysis.records import MEANINGS, Tables
-from lissom.analysis.subject import Subject
 from lissom.data.batch import Batch
 from lissom.data.sources import Example
 from lissom.data.texts import TextPreprocessing
 from lissom.inspection.dataset import Observation
-from lissom.quality.judge import Harm
-from lissom.quality.judges import judge_of
-from lissom.quality.language import NextToken
+from lissom.inspection.records import MEANINGS, Tables
+from lissom.inspection.subject import Subject
+from lissom.metrics.language import NextToken
+from lissom.metrics.metric import Divergence
+from lissom.metrics.tasks import metric_of
+from lissom.models.importance import ablations, measure_usage
 
 Scores = dict[int, dict[str, np.ndarray]]  # by layer and name, a value for each head
 
@@ -47,7 +47,7 @@ def sample_batches(subject: Subject, examples: Iterable[Example]) -> list[Batch]
 
 
 @torch.no_grad()
-def harm_for(subject: Subject, batches: list[Batch]) -> Harm:
+def harm_for(subject: Subject, batches: list[Batch]) -> Divergence:
     if subject.spec is None:
         return NextToken()
     task = subject.spec.head.task
@@ -55,10 +55,10 @@ def harm_for(subject: Subject, batches: list[Batch]) -> Harm:
     outputs = torch.cat(
         [subject.outputs(batch).cpu() for batch in batches[: None if subject.spec.named_outputs else 1]]
     )
-    return judge_of(task, outputs, np.full(len(outputs), -1), ())
+    return metric_of(task, outputs, np.full(len(outputs), -1), ())
 
 
-def estimate_importance(subject: Subject, harm: Harm, batches: list[Batch], seed: int) -> Scores:
+def estimate_importance(subject: Subject, harm: Divergence, batches: list[Batch], seed: int) -> Scores:
     generator = torch.Generator().manual_seed(seed)
 
     def probe(batch: Batch) -> Tensor:
@@ -71,7 +71,7 @@ def estimate_importance(subject: Subject, harm: Harm, batches: list[Batch], seed
 
 @torch.no_grad()
 def measure_importance(
-    subject: Subject, harm: Harm, batches: list[Batch], announce: Callable[[str], None]
+    subject: Subject, harm: Divergence, batches: list[Batch], announce: Callable[[str], None]
 ) -> Scores:
     totals = dict.fromkeys(subject.layers, torch.tensor(0.0))
     for number, batch in enumerate(batches, 1):

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from lissom.analysis.records import Tables
-from lissom.analysis.subject import Subject
-from lissom.analysis.text_heads import probe_copying
 from lissom.data.pool import nothing_readable
 from lissom.data.texts import TextPreprocessing
-from lissom.families.language import is_offloaded
 from lissom.inspection import experts, heads
 from lissom.inspection.dataset import Dataset, Observation, observe
+from lissom.inspection.records import Tables
+from lissom.inspection.subject import Subject
+from lissom.inspection.text_heads import probe_copying
+from lissom.models.language import is_offloaded
 from lissom.runtime.workload import Workload
-from lissom.training.crew import Crew
+from lissom.training.processes import ProcessGroup
 
 # Of each text in the sample, for the experts' contributions and characteristic tokens.
 _TRACED_TOKENS = 256
@@ -32,9 +32,10 @@ class Study:
     seed: int
     announce: Callable[[str], None]
 
-    def observe(self, datasets: Sequence[Dataset], crew: Crew) -> list[Observation]:
+    def observe(self, datasets: Sequence[Dataset], processes: ProcessGroup) -> list[Observation]:
         return [
-            observe(self.subject, one, self.workload, self.attention, self.announce, crew) for one in datasets
+            observe(self.subject, one, self.workload, self.attention, self.announce, processes)
+            for one in datasets
         ]
 
     def tables(self, observations: Sequence[Observation]) -> Tables:

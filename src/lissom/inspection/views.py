@@ -4,15 +4,15 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice, zip_longest
 
-from lissom.analysis.maps import Kept, LayerMaps, Maps, image_maps, text_maps
-from lissom.analysis.records import PROBE
-from lissom.analysis.subject import Subject
-from lissom.analysis.text_heads import repeated_tokens
 from lissom.data.images import ImagePreprocessing
 from lissom.data.sources import Example
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import OptionError
 from lissom.inspection.dataset import Observation
+from lissom.inspection.maps import Kept, LayerMaps, Maps, image_maps, text_maps
+from lissom.inspection.records import PROBE
+from lissom.inspection.subject import Subject
+from lissom.inspection.text_heads import repeated_tokens
 
 MAX_SHOWN, MAX_TOKENS_SHOWN = 8, 1024
 _PROBE_PERIOD = 14

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from lissom.nn.block import Block, Layout
-from lissom.nn.gates import Policy
+from lissom.nn.gates.policy import Policy
+from lissom.nn.gates.skipping import Exact, Masking, Packed, Visit, through_gates
 from lissom.nn.heads import Head, Readout
 from lissom.nn.int8 import Int8Linear
-from lissom.nn.skipping import Exact, Masking, Packed, Visit, through_gates
 from lissom.nn.spec import EncoderSpec, PatchSpec
 from lissom.nn.stems import PatchStem, WordStem
 

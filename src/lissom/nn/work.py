@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lissom.nn.skipping import Visit
+from lissom.nn.gates.skipping import Visit
 from lissom.nn.spec import EncoderSpec, PatchSpec
 
 

@@ -10,8 +10,8 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from lissom.analysis.maps import Maps
-from lissom.analysis.records import MEANINGS, Finding, Route, Tables
+from lissom.inspection.maps import Maps
+from lissom.inspection.records import MEANINGS, Finding, Route, Tables
 from lissom.report import figures, packing, pages, plots
 
 _SCRIPTS = ("common.js", "maps.js", "heads.js", "experts.js", "start.js")

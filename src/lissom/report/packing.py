@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lissom.analysis.maps import LayerMaps
+from lissom.inspection.maps import LayerMaps
 
 _THUMBNAIL = 48
 

@@ -11,7 +11,7 @@ import jinja2
 import pandas as pd
 
 from lissom.report import figures, text
-from lissom.results import DistilSummary, EncoderSummary, Summary
+from lissom.results import DistillSummary, EncoderSummary, Summary
 
 MAX_CHANGES_SHOWN = 60
 MAX_CLASSES_SHOWN = 200
@@ -55,9 +55,9 @@ def summary_page(summary: Summary, examples: Pictures | None) -> str:
         "examples": examples,
         "mark": EXAMPLES_MARK,
     }
-    if isinstance(summary, DistilSummary):
+    if isinstance(summary, DistillSummary):
         return render(
-            "distil.html", chart=summary.epochs and figures.learning_curves(summary.epochs), **shared
+            "distill.html", chart=summary.epochs and figures.learning_curves(summary.epochs), **shared
         )
     if not isinstance(summary, EncoderSummary):
         return render("language.html", **shared)

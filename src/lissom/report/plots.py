@@ -10,8 +10,8 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
-from lissom.analysis.differences import SIGNIFICANCE
-from lissom.analysis.maps import LayerMaps, Maps
+from lissom.inspection.differences import SIGNIFICANCE
+from lissom.inspection.maps import LayerMaps, Maps
 from lissom.report.text import printable
 
 # Okabe and Ito's, which readers with colour blindness can tell apart.

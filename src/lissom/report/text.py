@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 from lissom.results import (
     Contender,
     DataUse,
-    DistilSummary,
+    DistillSummary,
     EncoderSummary,
     Estimate,
-    Fluency,
     LanguageSummary,
     Measure,
+    Perplexity,
     Quality,
     Summary,
 )
@@ -55,8 +55,8 @@ def _measured(measure: Measure, estimate: Estimate) -> tuple[str, str]:
     return title, f"{estimate.value:.1f}{meaning} ({interval(estimate)})"
 
 
-def _quality(quality: Quality | Fluency) -> list[tuple[str, str]]:
-    if isinstance(quality, Fluency):
+def _quality(quality: Quality | Perplexity) -> list[tuple[str, str]]:
+    if isinstance(quality, Perplexity):
         change = f"{quality.loss.value:+.1f}% ({interval(quality.loss)})"
         return [
             ("Perplexity", f"{quality.original:.4g} -> {quality.score:.4g}, {change}"),
@@ -71,7 +71,7 @@ def _quality(quality: Quality | Fluency) -> list[tuple[str, str]]:
     return [*rows, _measured("recall", quality.recall)] if quality.recall else rows
 
 
-def _contenders(summary: DistilSummary) -> list[tuple[str, str]]:
+def _contenders(summary: DistillSummary) -> list[tuple[str, str]]:
     def about(one: Contender) -> str:
         speed = f"{one.latency_ms:.3g} ms for one input, {one.inputs_a_second:,.0f} a second in batches"
         return f"{one.name}: {one.parameters / 1e6:.3g}M parameters; on {one.runtime}, {speed}"
@@ -164,5 +164,5 @@ def with_report(result: Any) -> str:
 
 
 def summary_text(summary: Summary) -> str:
-    models = _contenders(summary) if isinstance(summary, DistilSummary) else []
+    models = _contenders(summary) if isinstance(summary, DistillSummary) else []
     return aligned([*models, *headline(summary), *(("Note", note) for note in summary.notes)])

@@ -20,11 +20,11 @@ from lissom.data.labels import Classes
 from lissom.data.pool import Preprocessing
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import ModelError, first_line
-from lissom.families.original import Signature
+from lissom.models.model import Signature
 from lissom.nn import Encoder, EncoderSpec
-from lissom.runtime import atomic, stages
+from lissom.runtime import atomic, cascade_graph
 from lissom.runtime.backends import Program, Runtime
-from lissom.runtime.escalation import Scout
+from lissom.runtime.cascade import Scout
 from lissom.runtime.selection import EXACT_TOLERANCE, HALF_TOLERANCE, Probe
 from lissom.runtime.workload import Workload
 
@@ -162,7 +162,7 @@ def write_model(
     graphs = [Program(model, inputs).onnx for model in models]
     version = 3 if scouts or encoder.spec.gates else 1
     manifest = Manifest(version, stated, preprocessing, classes, plan, provenance, {}, original)
-    graph = stages.joined(graphs, thresholds, encoder.spec.head.task) if scouts else graphs[0]
+    graph = cascade_graph.joined(graphs, thresholds, encoder.spec.head.task) if scouts else graphs[0]
     _write(folder, manifest, graph, {WEIGHTS: tensors})
 
 
@@ -276,7 +276,7 @@ def read_model(folder: Path) -> Saved:
 def _assembled(manifest: Manifest, files: dict[str, bytes]) -> Saved:
     tensors = safetensors.torch.load(files[WEIGHTS if isinstance(manifest.stages[0], Stage) else PROBE])
     inputs, own = _probe_inputs(tensors["probe.seeds"], manifest.preprocessing), []
-    graphs = stages.parted(files[GRAPH]) if len(manifest.stages) > 1 else [files[GRAPH]]
+    graphs = cascade_graph.parted(files[GRAPH]) if len(manifest.stages) > 1 else [files[GRAPH]]
     for number, (stage, graph) in enumerate(zip(manifest.stages, graphs, strict=True)):
         weights = {name.removeprefix(f"stages.{number}."): x for name, x in tensors.items()}
         encoder = Encoder(stage.spec, weights, stage.kept) if isinstance(stage, Stage) else None

@@ -21,15 +21,15 @@ from lissom.data.pool import Preprocessing, windows
 from lissom.data.sources import Example, source_for
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import DataError, ModelError, OptionError, UnreadableError
-from lissom.families.anatomy import Upstream, of_encoder
-from lissom.families.original import Opaque, Original
+from lissom.models.anatomy import Upstream, of_encoder
+from lissom.models.model import Opaque, Original
 from lissom.nn import Encoder
 from lissom.results import Task
 from lissom.runtime import backends, folder, limits
 from lissom.runtime.backends import Runner, Runtime
-from lissom.runtime.decisions import Decided, passages
-from lissom.runtime.escalation import Escalating, later_workload
-from lissom.runtime.selection import Race, race
+from lissom.runtime.cascade import Cascade, later_workload
+from lissom.runtime.selection import BackendSelection, select_backend
+from lissom.runtime.stage_use import Decided, passages
 from lissom.runtime.workload import Workload, machine
 
 
@@ -107,7 +107,7 @@ class Model:
         return [stage.dequantised() for stage in (*source.scouts, source.anatomy.model)]
 
     def decide(self, batch: Batch) -> Decided:
-        if isinstance(self.runner, Escalating):
+        if isinstance(self.runner, Cascade):
             outputs, stages = (part.cpu() for part in self.runner.routed(batch))
         else:
             outputs, stages = self.runner(batch).cpu(), torch.zeros(batch_size(batch), dtype=torch.long)
@@ -210,12 +210,12 @@ def as_source(saved: folder.Saved, path: Path) -> Original | Opaque:
 
 def _started(
     stages: list[folder.SavedStage], preferred: Runtime | None, runtimes: list[Runtime], workload: Workload
-) -> list[Race]:
+) -> list[BackendSelection]:
     """Each on the `preferred` runtime if that answers rightly, or else on the fastest that does."""
     workloads = [workload, *[later_workload(workload)] * (len(stages) - 1)]
 
-    def on(choice: list[Runtime], number: int) -> Race:
-        return race(stages[number].program, choice, workloads[number], stages[number].probe)
+    def on(choice: list[Runtime], number: int) -> BackendSelection:
+        return select_backend(stages[number].program, choice, workloads[number], stages[number].probe)
 
     known, numbers = [one for one in runtimes if one == preferred], range(len(stages))
     # Most of a load is OpenVINO's compiling, on one core. A runtime that has no rival is not timed.
@@ -237,7 +237,7 @@ def open_folder(
     device: str | None = None,
     backend: str | None = None,
     retune: bool = False,
-) -> tuple[Model, Race]:
+) -> tuple[Model, BackendSelection]:
     """Starts a saved model on the runtime that won on this machine, or finds the one that wins."""
     saved, tuning = folder.read_model(path), folder.read_tuning(path)
     return start_saved(saved, tuning, path, batch_size, threads, device, backend, retune)
@@ -252,7 +252,7 @@ def start_saved(
     device: str | None,
     backend: str | None,
     retune: bool = False,
-) -> tuple[Model, Race]:
+) -> tuple[Model, BackendSelection]:
     """As `open_folder`, for one that has been read."""
     if saved.encoder is None:
         if device not in (None, "cpu"):
@@ -291,7 +291,7 @@ def start_saved(
         for stage, started in zip(saved.stages[1:], later, strict=True):
             # An odd input out has a graph of its own, which no caller should have to wait for.
             started(stage.probe.batches(1)[0])
-        runner = Escalating(scouts[0].model.spec.head.task, [runner, *later], [s.threshold for s in scouts])
+        runner = Cascade(scouts[0].model.spec.head.task, [runner, *later], [s.threshold for s in scouts])
     model = Model(as_source(saved, path), runner, result.winner, workload, saved)
     if retune:
         folder.write_tuning(path, folder.Tuning(machine(), workload, result.winner))

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from lissom.data.batch import Batch
 from lissom.nn import Encoder
 from lissom.nn.block import Layout
-from lissom.nn.gates import Choice
-from lissom.nn.ragged import Ragged, folded
-from lissom.nn.skipping import Padded, through_block
+from lissom.nn.gates.policy import Choice
+from lissom.nn.gates.ragged import Ragged, folded
+from lissom.nn.gates.skipping import Padded, through_block
 from lissom.runtime import openvino
 from lissom.runtime.export import traced
 

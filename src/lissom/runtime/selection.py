@@ -12,7 +12,7 @@ from lissom.errors import ModelError, first_line
 from lissom.nn import Encoder
 from lissom.runtime import limits
 from lissom.runtime.backends import Program, Runner, Runtime, run_all
-from lissom.runtime.timing import first_impression, on_device, time_in_turns
+from lissom.runtime.timing import on_device, quick_time, time_in_turns
 from lissom.runtime.workload import Workload, return_free_memory
 
 EXACT_TOLERANCE = 1e-3
@@ -63,7 +63,7 @@ class Probe:
 
 
 @dataclass
-class Race:
+class BackendSelection:
     """The runtimes that were about as fast as any, in order of speed; and what became of the others."""
 
     runners: dict[Runtime, Runner] = field(default_factory=dict)
@@ -78,10 +78,12 @@ class Race:
         return next(iter(self.runners))
 
 
-def race(program: Program, runtimes: Sequence[Runtime], workload: Workload, probe: Probe) -> Race:
+def select_backend(
+    program: Program, runtimes: Sequence[Runtime], workload: Workload, probe: Probe
+) -> BackendSelection:
     """Starts each runtime, checks it against the probe, and times those that pass if there is a choice."""
     size = limits.call_size(probe.inputs, workload)
-    result, batches = Race(), on_device(probe.batches(size), workload)
+    result, batches = BackendSelection(), on_device(probe.batches(size), workload)
     for runtime in runtimes:
         return_free_memory()
         try:
@@ -89,7 +91,7 @@ def race(program: Program, runtimes: Sequence[Runtime], workload: Workload, prob
             if not (error := probe.error(result.runners[runtime], size)) <= probe.tolerance:
                 result.refused[runtime] = f"is off by {error:.1%}"
             elif len(runtimes) > 1:
-                result.ms[runtime] = first_impression(result.runners[runtime], batches[0])
+                result.ms[runtime] = quick_time(result.runners[runtime], batches[0])
         except Exception as failure:  # each back end has errors of its own, and another one may serve
             result.refused[runtime] = f"failed: {first_line(failure)}"
         # Each holds the weights once or twice, so those with no chance go at once.

@@ -27,7 +27,7 @@ def _call(runner: Runner, batch: Batch) -> float:
     return time.perf_counter() - start
 
 
-def first_impression(runner: Runner, batch: Batch) -> float:
+def quick_time(runner: Runner, batch: Batch) -> float:
     """Milliseconds an input, at the best of a few calls or of one long one, for a runner that is warm."""
     seconds = [_call(runner, batch)]
     while sum(seconds) < 3 * _TURN_SECONDS and len(seconds) < 2 * _MAX_CALLS_A_TURN:

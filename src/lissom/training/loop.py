@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lissom.data.batch import Batch
-from lissom.training.crew import SOLO, Crew
+from lissom.training.processes import ONE_PROCESS, ProcessGroup
 
 LossTerm = Callable[[Any, Any], Tensor]  # (student's outputs, targets) -> their mean over the inputs
 # (parameter groups, lr=rate) -> one, or several that share the parameters among them
@@ -18,7 +18,7 @@ Optimiser = Callable[..., torch.optim.Optimizer | list[torch.optim.Optimizer]]
 _WARM_UP = 0.08
 
 
-class Lesson(NamedTuple):
+class TrainingBatch(NamedTuple):
     """This process's part of one step."""
 
     inputs: Batch
@@ -59,10 +59,14 @@ class Trainer:
     """Trains `student` in place. Weights in half precision are stepped as copies in fp32."""
 
     def __init__(
-        self, student: nn.Module, terms: Mapping[str, LossTerm], recipe: Recipe, crew: Crew = SOLO
+        self,
+        student: nn.Module,
+        terms: Mapping[str, LossTerm],
+        recipe: Recipe,
+        processes: ProcessGroup = ONE_PROCESS,
     ) -> None:
-        self.step, self._terms, self._recipe, self._crew = 0, terms, recipe, crew
-        self._student, self._parallel = student, crew.parallel(student)
+        self.step, self._terms, self._recipe, self._processes = 0, terms, recipe, processes
+        self._student, self._parallel = student, processes.parallel(student)
         named = {name: one for name, one in student.named_parameters() if one.requires_grad}
         own = list(named.values())
         self._weights = [one if one.element_size() > 2 else one.detach().float() for one in own]
@@ -79,19 +83,21 @@ class Trainer:
         made = recipe.optimiser(groups, lr=recipe.learning_rate)
         self._optimisers = made if isinstance(made, list) else [made]
 
-    def run(self, lessons: Iterable[Lesson], stop: Callable[[int], bool] = lambda step: False) -> History:
+    def run(
+        self, batches: Iterable[TrainingBatch], stop: Callable[[int], bool] = lambda step: False
+    ) -> History:
         """It ends early, with good weights, at the leader's `stop(step)` or a gradient that is not finite."""
         history, recipe = History(), self._recipe
         self._student.train()
         norms = (part for part in self._student.modules() if getattr(part, "track_running_stats", False))
-        lessons, statistics = iter(lessons), [buffer for norm in norms for buffer in norm.buffers()]
+        batches, statistics = iter(batches), [buffer for norm in norms for buffer in norm.buffers()]
         while self.step < recipe.steps:
-            # Asked before a lesson is taken, so that a later run can go on with it.
-            history.stopped = self._crew.leaders(self._crew.leads and stop(self.step))
-            if history.stopped or (lesson := next(lessons, None)) is None:
+            # Asked before a train_batch is taken, so that a later run can go on with it.
+            history.stopped = self._processes.broadcast(self._processes.is_main and stop(self.step))
+            if history.stopped or (train_batch := next(batches, None)) is None:
                 break
             before = [buffer.clone() for buffer in statistics]
-            losses = self._backward(lesson)
+            losses = self._backward(train_batch)
             if not nn.utils.clip_grad_norm_(self._weights, 1.0, foreach=True).isfinite():
                 history.diverged = True
                 for buffer, good in zip(statistics, before, strict=True):
@@ -114,16 +120,16 @@ class Trainer:
             weight.grad = None
 
     @torch.enable_grad()
-    def _backward(self, lesson: Lesson) -> dict[str, float]:
+    def _backward(self, train_batch: TrainingBatch) -> dict[str, float]:
         self._forget_gradients()
         with torch.autocast(self._weights[0].device.type, torch.bfloat16, enabled=self._recipe.bf16):
-            outputs = self._parallel(**lesson.inputs)
-        losses = {name: term(outputs, lesson.targets) for name, term in self._terms.items()}
+            outputs = self._parallel(**train_batch.inputs)
+        losses = {name: term(outputs, train_batch.targets) for name, term in self._terms.items()}
         # The processes' gradients are averaged, and their parts of a step need not be equal.
-        (torch.stack([*losses.values()]).sum() * (lesson.share * self._crew.size)).backward()
+        (torch.stack([*losses.values()]).sum() * (train_batch.share * self._processes.size)).backward()
         for half, weight in self._halves:
             weight.grad, half.grad = None if half.grad is None else half.grad.float(), None
-        return {name: loss.item() * lesson.share for name, loss in losses.items()}
+        return {name: loss.item() * train_batch.share for name, loss in losses.items()}
 
     @torch.no_grad()
     def _round_to_halves(self) -> None:

@@ -1,1 +1,0 @@
-"""Streaming statistics of what a model uses, gathered through its anatomy."""

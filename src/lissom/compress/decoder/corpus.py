@@ -1,0 +1,130 @@
+"""The user's texts in batches, with what the original makes of them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lissom.data import splits
+from lissom.data.batch import Batch
+from lissom.data.documents import BATCH_TOKENS, DocumentPreprocessing, real
+from lissom.data.pool import Pool, Reader, nothing_readable
+from lissom.data.sources import Example
+from lissom.errors import DataError
+from lissom.metrics.language import PerplexityTally
+from lissom.models.families.decoder import Decoder
+from lissom.results import DataUse, Perplexity
+
+MIN_TEXTS, MAX_TEXTS = 24, 40_000
+# The search and the final check each take this share of the texts.
+_HELD_OUT = 1 / 8
+
+
+@dataclass(frozen=True)
+class Texts:
+    """Each split in an order of which every prefix is an even sample."""
+
+    train: Pool
+    search: Pool
+    check: Pool
+    use: DataUse
+    fingerprint: str
+
+
+def read_texts(
+    examples: list[Example],
+    set_aside: list[Example] | None,
+    preprocessing: DocumentPreprocessing,
+    limit: int | None,
+    seed: int,
+    threads: int,
+) -> Texts:
+    reader = Reader(preprocessing, threads)
+
+    def read(own: list[Example]) -> Pool:
+        rows = splits.draw(np.zeros(len(own)), min(limit or MAX_TEXTS, MAX_TEXTS), seed)
+        pool = reader.read([own[row] for row in rows], np.zeros(len(rows)))
+        if not len(pool) and reader.unreadable:
+            raise nothing_readable(reader.unreadable)
+        # A text of one token has nothing to predict.
+        return pool.subset(row for row, ids in enumerate(pool.inputs) if len(ids) > 1)
+
+    # Read first, so that a text in both places is kept here and never trained on.
+    check = read(set_aside) if set_aside else None
+    pool = read(examples)
+    held = round(_HELD_OUT * len(pool))
+    if len(pool) < MIN_TEXTS or (check is not None and len(check) < 2):
+        raise DataError(
+            f"it takes {MIN_TEXTS} different texts to cut a language model, "
+            "and two more in any data for the check; "
+            "give more, one a line or a row"
+        )
+    search, train = pool.subset(range(held)), pool.subset(range(held if check else 2 * held, len(pool)))
+    check = check or pool.subset(range(held, 2 * held))
+    sizes = len(train), len(search), len(check), len(examples) + len(set_aside or ())
+    return Texts(
+        train,
+        search,
+        check,
+        DataUse(*sizes, reader.duplicates, reader.truncated, reader.unreadable),
+        reader.fingerprint,
+    )
+
+
+def _lengths(pool: Pool) -> np.ndarray:
+    assert isinstance(pool.preprocessing, DocumentPreprocessing)
+    return np.minimum([len(ids) for ids in pool.inputs], pool.preprocessing.max_length)
+
+
+def first_tokens(pool: Pool, tokens: float) -> Pool:
+    """The first texts, up to the one that reaches this many tokens; at least two."""
+    return pool.subset(
+        range(min(len(pool), max(2, int(np.searchsorted(_lengths(pool).cumsum(), tokens)) + 1)))
+    )
+
+
+def batches_of(pool: Pool, device: str) -> list[Batch]:
+    """Texts of like length go together. The batches come in a fixed, shuffled order."""
+    lengths, groups = _lengths(pool), list[list[int]]()
+    for row in np.argsort(-lengths, kind="stable"):
+        if not groups or (len(groups[-1]) + 1) * lengths[groups[-1][0]] > BATCH_TOKENS:
+            groups.append([])
+        groups[-1].append(row)
+    return [pool.batch(groups[place], device) for place in np.random.default_rng(0).permutation(len(groups))]
+
+
+@dataclass(frozen=True)
+class TeacherOutputs:
+    """Batches, and for each the original's last hidden state (T, D). The head is never changed."""
+
+    batches: list[Batch]
+    hidden: list[Tensor]
+
+    @classmethod
+    @torch.no_grad()
+    def by(cls, decoder: Decoder, batches: Iterable[Batch]) -> "TeacherOutputs":
+        pairs = [(batch, real(batch, decoder.hidden(batch)).cpu()) for batch in batches]
+        return cls([batch for batch, _ in pairs], [hidden for _, hidden in pairs])
+
+    def first(self, tokens: int) -> "TeacherOutputs":
+        count = int(np.searchsorted(np.cumsum([len(hidden) for hidden in self.hidden]), tokens)) + 1
+        return TeacherOutputs(self.batches[:count], self.hidden[:count])
+
+    @torch.no_grad()
+    def perplexity(self, decoder: Decoder, hidden: Sequence[Tensor] | None = None) -> Perplexity:
+        """Of the decoder; or, given each batch's `hidden` state (B, L, D), of the model that made that."""
+        tally = PerplexityTally()
+        for batch, ours, theirs in zip(
+            self.batches, hidden or map(decoder.hidden, self.batches), self.hidden, strict=True
+        ):
+            pieces = zip(
+                real(batch, ours).split(BATCH_TOKENS), theirs.to(ours).split(BATCH_TOKENS), strict=True
+            )
+            tally.add(
+                batch["input_ids"],
+                batch["attention_mask"],
+                ((decoder.logits(a), decoder.logits(b)) for a, b in pieces),
+            )
+        return tally.perplexity()

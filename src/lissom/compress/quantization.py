@@ -1,0 +1,118 @@
+"""Lever: int8, with the layers that it would harm most left in float."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from lissom.data.batch import Batch, batch_size
+from lissom.models.hooks import watching
+from lissom.models.importance import FisherSample, sensitivities
+from lissom.nn import Encoder, Int8Linear
+from lissom.runtime.workload import has_fast_bf16
+
+_SMOOTHINGS = (0.0, 0.25, 0.5)
+# Other levers buy a hundredth of the time for about this many hundredths of the divergence.
+_EXCHANGE_RATE = 4.0
+
+
+@dataclass(frozen=True)
+class Range:
+    """Of each input channel of one layer."""
+
+    low: Tensor
+    high: Tensor
+    total: Tensor
+    rows: int
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Range":
+        x = x.flatten(0, -2)
+        return cls(x.amin(0).float(), x.amax(0).float(), x.sum(0, dtype=torch.float32), len(x))
+
+    def __or__(self, other: "Range") -> "Range":
+        low, high = self.low.minimum(other.low), self.high.maximum(other.high)
+        return Range(low, high, self.total + other.total, self.rows + other.rows)
+
+    def quantise(self, linear: nn.Linear, smoothing: float) -> Int8Linear:
+        return Int8Linear.from_float(linear, self.low, self.high, self.total / self.rows, smoothing)
+
+
+def _linear_layers(model: Encoder) -> dict[str, nn.Linear]:
+    """Those after the last block do too little work to be worth any error."""
+    linears = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear))
+    return {name: layer for name, layer in linears if name.startswith(("stem.", "blocks."))}
+
+
+def _with_layers(model: Encoder, layers: Mapping[str, Int8Linear]) -> Encoder:
+    weights = {
+        f"{name}.{part}": x for name, layer in layers.items() for part, x in layer.state_dict().items()
+    }
+    return model.changed(weights, int8=tuple(layers))
+
+
+def _changes(layer: nn.Linear, options: list[Int8Linear], x: Tensor, gradient: Tensor) -> list[Tensor]:
+    """What each option does to the probe (B, N), from the layer's input `x` and the `gradient` at its output.
+
+    The errors of the inputs and of the weights are taken apart, so bf16 is precise enough for each.
+    """
+    dtype = torch.bfloat16 if has_fast_bf16(x.device) else torch.float32
+    rounded, changes = gradient.to(dtype), []
+    pull, bias = rounded @ layer.weight.to(dtype), 0 if layer.bias is None else layer.bias
+    for option in options:
+        seen = option.rounded(x) / option.input_scale
+        by_weights = seen * (rounded @ (option.float_weight() - layer.weight).to(dtype))
+        changes.append(((seen - x) * pull + by_weights).sum(-1) + gradient @ (option.bias - bias))
+    return changes
+
+
+@torch.no_grad()
+def quantise(
+    model: Encoder,
+    probe: FisherSample,
+    calibration: Iterable[Batch],
+    trial: Iterable[Batch],
+    divergence: float = 0.0,
+) -> Encoder:
+    """An int8 model. Ranges come from `calibration`; `trial` shows what they clip on other inputs.
+
+    Each layer takes the smoothing that harms the output least. It stays in float if even that harm
+    is out of proportion to its work, given the `divergence` that the model already has.
+    """
+    layers, ranges = _linear_layers(model), dict[str, Range]()
+    if not layers:
+        return model
+
+    def widen(name: str, x: Tensor, _: Tensor) -> None:
+        ranges[name] = ranges[name] | Range.of(x) if name in ranges else Range.of(x)
+
+    with watching(layers, widen):
+        for batch in calibration:
+            probe(batch)
+
+    options = {name: [ranges[name].quantise(layer, s) for s in _SMOOTHINGS] for name, layer in layers.items()}
+    harms: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(_SMOOTHINGS), device=model.device))
+    inputs = 0
+    for batch in trial:
+        inputs += batch_size(batch)
+        for name, x, gradient in sensitivities(layers, probe, batch):
+            changes = _changes(layers[name], options[name], x, gradient)
+            harms[name] += torch.stack(changes).square().sum((1, 2))
+
+    least = {name: float(harms[name].min()) / inputs for name in layers}
+    work = {name: ranges[name].rows * layer.weight.numel() for name, layer in layers.items()}
+    price = _EXCHANGE_RATE * (divergence + sum(least.values())) / sum(work.values())
+    worthwhile = [name for name in layers if least[name] <= price * work[name]]
+    return _with_layers(model, {name: options[name][int(harms[name].argmin())] for name in worthwhile})
+
+
+def quantise_for_timing(model: Encoder) -> Encoder:
+    """An int8 model with made-up ranges: as fast as a calibrated one, and of no other use."""
+
+    def guess(layer: nn.Linear) -> Int8Linear:
+        reach = torch.linspace(4, 8, layer.in_features, device=model.device)
+        return Int8Linear.from_float(layer, -reach, reach, 0 * reach, _SMOOTHINGS[1])
+
+    return _with_layers(model, {name: guess(layer) for name, layer in _linear_layers(model).items()})

@@ -1,0 +1,13 @@
+"""How sure a decision is."""
+
+from torch import Tensor
+
+from lissom.results import Task
+
+
+def margin(task: Task, logits: Tensor) -> Tensor:
+    """How far (B,) each answer is from being another, for `logits` (B, C)."""
+    if task == "multi-label":
+        return logits.abs().amin(1)
+    best = logits.topk(2).values
+    return best[:, 0] - best[:, 1]

@@ -1,0 +1,25 @@
+"""Which metric goes with which task."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from lissom.metrics.classification import Classifier, MultiLabel
+from lissom.metrics.metric import Metric
+from lissom.metrics.vectors import Directions, Embedder, Regressor
+from lissom.results import Task
+
+
+def metric_of(
+    task: Task, original: Tensor, labels: np.ndarray, names: Sequence[str], keep_index: bool = False
+) -> Metric:
+    """A metric on the scale of the original's outputs (N, ...) for inputs with these labels (N,)."""
+    if task == "classes":
+        hits = (original.argmax(1).numpy() == labels)[labels >= 0]
+        return Classifier(original, names, 100 * hits.mean() if len(hits) else 97)
+    if task == "multi-label":
+        return MultiLabel(original, names)
+    if task == "regression":
+        return Regressor(original)
+    return Embedder(names, keep_index) if task == "embedding" else Directions()

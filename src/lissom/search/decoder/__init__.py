@@ -1,0 +1,1 @@
+"""The search for causal language models, which stay stock checkpoints."""

@@ -1,0 +1,128 @@
+"""Every outline that the config can state, with its size, its work and its expected harm."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import product
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lissom.compress.decoder.corpus import TeacherOutputs
+from lissom.compress.decoder.layerwise import LayerwisePruner
+from lissom.data.batch import Batch
+from lissom.data.documents import real
+from lissom.metrics.language import NextToken
+from lissom.models import outline as outlines
+from lissom.models.anatomy import Sublayer
+from lissom.models.families.decoder import Decoder
+from lissom.models.importance import Usage, measure_usage
+from lissom.models.outline import UNITS, Outline
+from lissom.search.shapes.sensitivity import Curve
+from lissom.search.shapes.space import compounded
+
+# The shares of each lever's units that are removed to see what it costs.
+_TRIED = (0.2, 0.5)
+
+
+def fisher_scores(decoder: Decoder, batches: list[Batch], seed: int) -> dict[str, Usage]:
+    """Of the heads and neurons that could be cut."""
+    sublayers, generator = dict[str, Sublayer](), torch.Generator().manual_seed(seed)
+    cuttable = {unit for unit in UNITS if len(outlines.counts_allowed(decoder, unit)) > 1}
+    for index, layer in enumerate(decoder.layers):
+        own = {"heads": layer.attention, "neurons": layer.mlp}
+        sublayers |= {
+            f"{index}.{unit}": sublayer for unit, sublayer in own.items() if sublayer and unit in cuttable
+        }
+
+    def probe(batch: Batch) -> Tensor:
+        return NextToken().probe(decoder.logits(real(batch, decoder.hidden(batch))), generator)
+
+    return measure_usage(sublayers, probe, batches, gram=False) if sublayers else {}
+
+
+@torch.no_grad()
+def spare_layers(decoder: Decoder, sample: TeacherOutputs) -> list[int]:
+    """Up to two thirds of them, from the one whose removal does the least harm."""
+    if not outlines.can_lose_layers(decoder):
+        return []
+    recorded, harms = [decoder.calls(batch) for batch in sample.batches], []
+    states, blocks = [tokens for tokens, _ in recorded], list(enumerate(decoder.blocks))
+
+    def through(own: list[tuple[int, nn.Module]], states: list[Tensor]) -> list[Tensor]:
+        for index, block in own:
+            states = [calls[index](block, state) for (_, calls), state in zip(recorded, states, strict=True)]
+        return states
+
+    for index in range(len(blocks)):
+        hidden = [*map(decoder.final_norm, through(blocks[index + 1 :], states))]
+        harms.append(sample.perplexity(decoder, hidden).divergence)
+        states = through(blocks[index : index + 1], states)
+    return np.argsort(harms, kind="stable")[: 2 * len(blocks) // 3].tolist()
+
+
+@dataclass(frozen=True)
+class SearchSpace:
+    """Sizes and work are shares of the original's. The first outline is the original."""
+
+    outlines: list[Outline]
+    sizes: np.ndarray
+    work: np.ndarray
+    harms: np.ndarray  # nats a token, before any distillation
+
+    @classmethod
+    def priced(cls, decoder: Decoder, spare: list[int]) -> "SearchSpace":
+        """With no harms yet."""
+        layers, total = decoder.layers, decoder.model.num_parameters()
+        whole = np.array([sum(p.numel() for p in layer.module.parameters()) for layer in layers])
+        units = np.array([[outlines.units_of(layer, unit) for unit in UNITS] for layer in layers])
+        each = np.array(
+            [
+                [
+                    sum(t.numel() for t in outlines.tensors_of(layer, unit) if isinstance(t, nn.Parameter))
+                    for unit in UNITS
+                ]
+                for layer in layers
+            ]
+        ) / np.maximum(units, 1)
+        chosen = np.array([layer.mixture.chosen if layer.mixture else 0 for layer in layers])
+        head = decoder.model.get_output_embeddings().weight.numel()
+        stays = [
+            tuple(sorted(set(range(len(layers))) - set(spare[:count]))) for count in range(len(spare) + 1)
+        ]
+        found, sizes, work = [], [], []
+        for counts in product(*(outlines.counts_allowed(decoder, unit) for unit in UNITS)):
+            left = whole - (each * (units - counts).clip(0)).sum(1)
+            active = left - each[:, 2] * (counts[2] - chosen)
+            for own in stays:
+                found.append(Outline(own, *counts))
+                sizes.append((total - whole.sum() + left[list(own)].sum()) / total)
+                work.append(head + active[list(own)].sum())
+        return cls(found, np.array(sizes), np.array(work) / work[0], np.zeros(len(found)))
+
+    def surveyed(
+        self, walk: LayerwisePruner, testing: TeacherOutputs, announce: Callable[[str], None]
+    ) -> "SearchSpace":
+        """Tries each lever alone, refit and all, on a small sample."""
+        counts = np.array([(len(one.layers), one.heads, one.neurons, one.experts) for one in self.outlines])
+        removed = (counts[0] - counts) / np.maximum(counts[0], 1)
+        tried = {}
+        for lever in np.flatnonzero(removed.any(0)):
+            alone = np.flatnonzero((removed[:, lever] > 0) & (np.count_nonzero(removed, 1) == 1))
+            tried[lever] = sorted({alone[np.abs(removed[alone, lever] - share).argmin()] for share in _TRIED})
+        places = [place for own in tried.values() for place in own]
+        walk = replace(
+            walk, announce=lambda activity: announce(f"Trying each lever {activity[activity.index('(') :]}")
+        )
+        states = walk.trial([self.outlines[place] for place in places])
+        harm = {
+            place: testing.perplexity(walk.decoder, own).divergence
+            for place, own in zip(places, states, strict=True)
+        }
+        curves = {
+            lever: Curve(removed[own, lever].tolist(), [harm[place] for place in own])
+            for lever, own in tried.items()
+        }
+        return replace(
+            self, harms=self.harms + compounded(curve(removed[:, lever]) for lever, curve in curves.items())
+        )

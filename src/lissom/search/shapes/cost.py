@@ -1,0 +1,118 @@
+"""How long a shape will take on this machine, from a few shapes that were really timed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import nnls
+
+from lissom.compress import pruning, quantization
+from lissom.compress.compressor import Compressor
+from lissom.compress.resolution import coarser_grids, lower_resolution
+from lissom.compress.token_reduction import Schedule, methods, reduce_tokens, skip_unused
+from lissom.nn import Encoder, EncoderSpec, PatchSpec
+from lissom.nn.work import embedding_work, merging_weights, unit_weights
+from lissom.runtime.backends import Runtime
+
+
+def _work(spec: EncoderSpec) -> tuple[np.ndarray, np.ndarray]:
+    """Of each kind of work: what no cut in width saves (kinds,), and what one unit adds (sublayers, kinds).
+
+    The kinds are a call, linear multiply-adds, attention multiply-adds, tokens ranked, tokens merged, and
+    sublayers run, which `LinearCost` counts.
+    """
+    stem, (entering, leaving) = spec.stem, np.array(spec.flow, float).T
+    ranked, merged = (
+        [bool(getattr(layer, kind)) for layer in spec.layers] @ entering for kind in ("tokens", "merge")
+    )
+    fixed = np.array([1, embedding_work(spec) + merging_weights(spec) @ entering, 0, ranked, merged, 0])
+    per_unit, weights = np.zeros((len(spec.layers), 2, len(fixed))), unit_weights(spec)
+    per_unit[:, 0, 1] = weights[:, 0, 0] * entering + weights[:, 0, 1] * leaving
+    per_unit[:, 1, 1] = weights[:, 1].sum(1) * leaving
+    per_unit[:, 0, 2] = (
+        2 * leaving * (stem.window**2 or entering) * [layer.head_width for layer in spec.layers]
+    )
+    return fixed, per_unit.reshape(-1, len(fixed))
+
+
+def units_of(spec: EncoderSpec) -> np.ndarray:
+    return np.array(list(pruning.widths(spec.layers).values()))
+
+
+@dataclass(frozen=True)
+class LinearCost:
+    """A cost that is linear in the units of each sublayer, and in the sublayers that have any."""
+
+    fixed: float
+    per_unit: np.ndarray  # (sublayers,)
+    per_sublayer: float = 0.0
+
+    def __call__(self, units: np.ndarray) -> np.ndarray:
+        """(..., sublayers) -> (...)."""
+        return self.fixed + units @ self.per_unit + self.per_sublayer * (units > 0).sum(-1)
+
+
+class SizeModel:
+    """An upper bound on the parameters of a cut of `original`: some norms and position biases go too."""
+
+    def __init__(self, original: Encoder) -> None:
+        spec = original.spec
+        biases = [[3 * layer.head_width, 1 + spec.gated] for layer in spec.layers]
+        self._per_unit = (unit_weights(spec).sum(2) + biases).flatten().astype(float)
+        self._rest = original.parameter_count - units_of(spec) @ self._per_unit - self._reshaped(spec)
+
+    @staticmethod
+    def _reshaped(spec: EncoderSpec) -> int:
+        stem = spec.stem
+        vectors = stem.patch_values + stem.patches * (not stem.window) if isinstance(stem, PatchSpec) else 0
+        return vectors * spec.layers[0].width + sum(merging_weights(spec))
+
+    def __call__(self, spec: EncoderSpec) -> LinearCost:
+        return LinearCost(self._rest + self._reshaped(spec), self._per_unit)
+
+
+@dataclass(frozen=True)
+class LatencyModel:
+    """Steers the search. No figure that is reported comes from it."""
+
+    rates: np.ndarray  # (kinds,) milliseconds for each kind of work
+
+    @classmethod
+    def fit(cls, specs: list[EncoderSpec], ms: list[float]) -> "LatencyModel":
+        totals = np.array([fixed + units_of(spec) @ each for spec in specs for fixed, each in [_work(spec)]])
+        totals[:, -1] = [np.count_nonzero(units_of(spec)) for spec in specs]
+        scale = totals.max(0) + 1e-9
+        rates, _ = nnls(totals / scale / np.array(ms)[:, None], np.ones(len(ms)))
+        # Less arithmetic is never slower, even where noise hides the gain.
+        rates[1] = max(rates[1], 0.05 * min(ms))
+        return cls(rates / scale)
+
+    def __call__(self, spec: EncoderSpec) -> LinearCost:
+        fixed, per_unit = _work(spec)
+        return LinearCost(float(fixed @ self.rates), per_unit @ self.rates, float(self.rates[-1]))
+
+
+def measure(compressor: Compressor, runtime: Runtime, int8: bool, uncut_ms: float) -> LatencyModel:
+    """Times models that each stress another kind of work."""
+    model = compressor.original.model
+    grids = coarser_grids(model.spec.stem)
+    small = lower_resolution(model, grids[len(grids) // 2])
+    units = {name: count for name, count in pruning.widths(model.spec.layers).items() if count}
+
+    def narrowed(kind: str) -> Encoder:
+        return pruning.cut(
+            small, {name: range(-(-count // 3)) for name, count in units.items() if kind in name}
+        )
+
+    samples = [
+        lower_resolution(model, grids[-1]) if len(grids) > 1 else narrowed("attention"),
+        narrowed("mlp"),
+        pruning.cut(small, {name: [] for name in list(units)[1:-2] if int(name.split(".")[1]) % 3}),
+        *(reduce_tokens(small, Schedule(2.0, method)) for method in methods(small.spec) if method != "grid"),
+    ]
+    specs, runners = [skip_unused(model).spec], []
+    for sample in map(skip_unused, samples):
+        specs.append(sample.spec)
+        runners.append(
+            compressor.start(quantization.quantise_for_timing(sample) if int8 else sample, runtime)
+        )
+    return LatencyModel.fit(specs, [uncut_ms, *compressor.milliseconds(*runners)])

@@ -1,0 +1,128 @@
+"""How much each lever harms this model on this data, alone and before any recovery."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from lissom.compress import pruning
+from lissom.compress.compressor import Compressor
+from lissom.compress.resolution import Grid, coarser_grids, patch_for
+from lissom.compress.token_reduction import Method, Schedule, methods, reduce_tokens, skip_unused
+from lissom.data import splits
+from lissom.nn import Encoder
+
+# Each method and stride, and the strengths at which it is tried.
+_TOKEN_STYLES: dict[tuple[Method, int], tuple[float, ...]] = {
+    ("merge", 1): (1.2, 2.0, 3.0, 4.5),
+    ("merge", 2): (1.6, 3.0),
+    ("drop", 2): (0.6, 1.4, 3.0),
+    ("grid", 1): (1.0, 3.5),
+}
+EVALUATIONS = 25
+# Shares of each side of an image that a smaller grid may cover. Recovery can mend a blur, but cannot bring
+# back a border, so a crop's harm counts for more.
+_VIEWS, _CROP_WEIGHT = (1, 0.85, 0.7), 1.25
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Divergence against the strength of a lever. It never falls, and is about quadratic between points."""
+
+    strengths: list[float]
+    divergences: list[float]
+
+    def __call__(self, strength: np.ndarray | float) -> np.ndarray:
+        x, y = np.array([0, *self.strengths]), np.maximum.accumulate(np.sqrt([0, *self.divergences]))
+        return (np.interp(strength, x, y) * np.maximum(strength / (x[-1] + 1e-30), 1)) ** 2
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    view: float  # the share of each side that smaller grids cover
+    resolution: Curve  # by the log of the fall in patches
+    tokens: dict[tuple[Method, int], Curve]  # by the schedule's strength
+    units: list[np.ndarray]  # for each sublayer, the divergence with 0, 1, 2, ... units left
+
+
+def survey(compressor: Compressor, inputs: int) -> Sensitivity:
+    """Runs about EVALUATIONS cut models on `inputs` of the search split."""
+    job, model = compressor.job, compressor.original.model
+    sample = job.search.subset(splits.draw(job.search.strata, inputs, job.seed))
+
+    def harm(cut: Encoder) -> float:
+        outputs = compressor.outputs(skip_unused(cut), sample.pool)
+        return max(float(job.metric.divergence(outputs, sample.outputs)), 1e-9)
+
+    view, resolution = _resolution(compressor, harm)
+    tokens = {
+        style: Curve(list(strengths), [harm(reduce_tokens(model, Schedule(s, *style))) for s in strengths])
+        for style, strengths in _TOKEN_STYLES.items()
+        if style[0] in methods(model.spec)
+    }
+    spent = sum(len(curve.strengths) for curve in (resolution, *tokens.values()))
+    return Sensitivity(
+        view, resolution, tokens, _unit_harms(compressor, harm, removals=max(4, EVALUATIONS - spent - 4))
+    )
+
+
+def _resolution(compressor: Compressor, harm: Callable[[Encoder], float]) -> tuple[float, Curve]:
+    model = compressor.original.model
+    stem = model.spec.stem
+    coarser = coarser_grids(stem)[1:]
+    grids = sorted({*coarser[:: 1 + len(coarser) // 5], *coarser[-1:]}, reverse=True)
+
+    @cache
+    def harm_of(grid: Grid, patch: Grid | None) -> float:
+        return harm(compressor.lowered(model, grid, patch))
+
+    view: float = 1
+    # An output for each patch needs all of them.
+    if grids and model.spec.head.task != "tokens":
+        half = min(grids, key=lambda grid: abs(np.prod(grid) - stem.patches / 2))
+        view = min(
+            _VIEWS, key=lambda own: harm_of(half, patch_for(stem, half, own)) * _CROP_WEIGHT ** (own < 1)
+        )
+    return view, Curve(
+        [float(np.log(stem.patches / np.prod(grid))) for grid in grids],
+        [harm_of(grid, patch_for(stem, grid, view)) for grid in grids],
+    )
+
+
+def _unit_harms(compressor: Compressor, harm: Callable[[Encoder], float], removals: int) -> list[np.ndarray]:
+    """Fisher scores, scaled to what real cuts do: the refit repairs more of some kinds than of others."""
+    model = compressor.original.model
+    usage, rankings = compressor.usage(model)
+    harms = {name: np.zeros(1) for name in pruning.widths(model.spec.layers)}
+    for kind in ("attention", "mlp"):
+        gains = {name: ranking.gains for name, ranking in rankings.items() if name.endswith(kind)}
+        if not gains:
+            continue
+
+        def tried(share: float, gains: dict[str, np.ndarray] = gains) -> tuple[float, dict[str, np.ndarray]]:
+            """The harm of removing this share of the units, and their gains."""
+            threshold = np.quantile(np.concatenate(list(gains.values())), share)
+            counts = {name: max(1, int((gain > threshold).sum())) for name, gain in gains.items()}
+            keep = {name: rankings[name].order[:count].tolist() for name, count in counts.items()}
+            return harm(pruning.cut(model, keep, usage)), {
+                name: gains[name][n:] for name, n in counts.items()
+            }
+
+        # A unit that the sample never used may be the one that a rarer input needs. So every unit has a
+        # least worth, a share of its sublayer's mean, set by what the idlest ones cost on other inputs.
+        measured, removed = tried(0.1)
+        floor = measured / (sum(len(gone) * gains[name].mean() for name, gone in removed.items()) or np.inf)
+        measured, removed = tried(0.4)
+        scale = measured / (sum(gone.sum() for gone in removed.values()) or measured)
+        for name, gain in gains.items():
+            worth = np.maximum(scale * gain, floor * gain.mean())
+            harms[name] = np.append(worth[::-1].cumsum()[::-1], 0)
+            harms[name][0] = np.inf
+    # A gradient says little about a step as large as removing a sublayer, so the likeliest are tried.
+    last = [name for name in usage if name.endswith("attention")][-1:]
+    for name in sorted((name for name in usage if name not in last), key=lambda name: usage[name].whole)[
+        :removals
+    ]:
+        harms[name][0] = max(harm(pruning.cut(model, {name: []}, usage)), harms[name][1])
+    return list(harms.values())
