@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import lissom
-from lissom.api.load import Overrides, open_original
+from lissom.api.load import Overrides, open_model
 from lissom.models.convert import convert
 from lissom.nn.gates.policy import TokenGate
 from lissom.runtime import backends, folder
@@ -72,7 +72,7 @@ def measure(name: str, data: Path, out: Path, reuse: bool) -> None:
         ("slim", case.model, data / case.train, "--compute", SHARE, "--device", "cpu"), place, reuse
     )
     task, model, saved = case.task(case, data), lissom.load(place, device="cpu"), folder.read_model(place)
-    gated, own, count = saved.encoder, tensors(task, task.inputs, 8), len(task.inputs)
+    gated, own, count = saved.model.module, tensors(task, task.inputs, 8), len(task.inputs)
     print(f"\n{name}: {json.loads((place / 'summary.json').read_text())['description']}; {made}")
 
     torch.manual_seed(0)
@@ -98,8 +98,8 @@ def measure(name: str, data: Path, out: Path, reuse: bool) -> None:
     )
 
     programs = (
-        backends.Program(convert(open_original(case.model, Overrides()).anatomy), sample[0]),
-        saved.stages[0].program,
+        backends.Program(convert(open_model(case.model, Overrides()).anatomy), sample[0]),
+        saved.programs[0],
     )
     for size in (1, 8):
         workload = Workload.of(size, device="cpu")

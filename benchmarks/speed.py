@@ -60,13 +60,13 @@ def reference(task: Task, cache: Path) -> np.ndarray:
     return np.load(file)
 
 
-def cpu_contest(task: Task, slimmed: Callable, size: int, cache: Path) -> tuple[dict, dict]:
+def cpu_contest(task: Task, slimmed: dict[str, Callable], size: int, cache: Path) -> tuple[dict, dict]:
     """Everyone runs a heat. Then lissom and the fastest peers run every test input."""
     from peers import on_tensors, peers
 
     sample = [task.calibration[row] for row in np.random.default_rng(0).permutation(len(task.calibration))]
     others = peers(task.model, batches(task, sample[:CALIBRATION_INPUTS], 8), size, cache)
-    original, ours = reference(task, cache), {"lissom": on_tensors(slimmed)}
+    original, ours = reference(task, cache), {name: on_tensors(model) for name, model in slimmed.items()}
     everyone, warming = (
         {ORIGINAL: on_tensors(task.model), **others, **ours},
         batches(task, sample[:CALIBRATION_INPUTS], size),
@@ -124,7 +124,14 @@ def lost(task: Task, outputs: np.ndarray, original: np.ndarray) -> tuple[float, 
 
 
 def measure(
-    name: str, data: Path, out: Path, reuse: bool, device: str, batch_size: int, adaptive: bool
+    name: str,
+    data: Path,
+    out: Path,
+    reuse: bool,
+    device: str,
+    batch_size: int,
+    adaptive: bool,
+    earlier: Path | None,
 ) -> None:
     case = CASES[name]
     folder = out / (name if (device, batch_size) == ("cpu", 8) else f"{name}-{device}-{batch_size}")
@@ -142,15 +149,18 @@ def measure(
     )
     made = harness.make(words, folder, reuse)
     task, slimmed = case.task(case, data), lissom.load(folder, device=device)
+    ours = {"lissom": slimmed} | (
+        {"earlier": lissom.load(earlier / folder.name, device=device)} if earlier else {}
+    )
     if device == "cpu":
-        outputs, times = cpu_contest(task, slimmed, batch_size, out / f"{name}-peers")
+        outputs, times = cpu_contest(task, ours, batch_size, out / f"{name}-peers")
     else:
         outputs, times = gpu_contest(task, slimmed, batch_size)
 
     rows = {
         contender: [
             np.mean(times[contender])
-            if contender == "lissom" and slimmed.is_adaptive
+            if contender in ours and ours[contender].is_adaptive
             else np.median(times[contender]),
             *np.percentile(times[contender], [25, 75]),
             *lost(task, outputs[contender], outputs[ORIGINAL]),
@@ -158,17 +168,18 @@ def measure(
         for contender in outputs
     }
     table = pd.DataFrame(rows, ["ms", "ms_25", "ms_75", "score", "lost", "lost_2.5", "lost_97.5"]).T
-    peer = table.drop([ORIGINAL, "lissom"]).query(f"lost <= {PEER_MAX_LOSS}")["ms"].idxmin()
-    low, ratio, high = np.percentile(np.divide(times[peer], times["lissom"]), [25, 50, 75])
-    if slimmed.is_adaptive:
-        # Its turns differ by their inputs, and a median would leave out the hard ones.
-        ratio = table["ms"][peer] / table["ms"]["lissom"]
+    peer = table.drop([ORIGINAL, *ours]).query(f"lost <= {PEER_MAX_LOSS}")["ms"].idxmin()
     print(
         f"\n{name}: {json.loads((folder / 'summary.json').read_text())['description']}, on {slimmed.runtime}"
     )
     print(f"{made}; {len(task.inputs)} inputs timed")
     print(table.to_string(float_format="{:.4g}".format))
-    print(f"lissom is {ratio:.2f}x as fast as {peer} (quartiles {low:.2f} to {high:.2f})", flush=True)
+    for title, model in ours.items():
+        low, ratio, high = np.percentile(np.divide(times[peer], times[title]), [25, 50, 75])
+        if model.is_adaptive:
+            # Its turns differ by their inputs, and a median would leave out the hard ones.
+            ratio = table["ms"][peer] / table["ms"][title]
+        print(f"{title} is {ratio:.2f}x as fast as {peer} (quartiles {low:.2f} to {high:.2f})", flush=True)
 
 
 if __name__ == "__main__":
@@ -178,4 +189,5 @@ if __name__ == "__main__":
     )
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--adaptive", action="store_true")
+    parser.add_argument("--earlier", type=Path, help="the --out of another run, whose models are timed too")
     harness.main(parser, CASES, measure)

@@ -7,17 +7,8 @@ from toys import draw_photos, trained_toy
 
 import lissom
 from lissom import cli
-from lissom.search.decoder import pipeline
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
-
-
-@pytest.fixture(scope="session", autouse=True)
-def untimed_language_models():
-    """A toy's time is all overhead and noise, so it decides nothing."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pipeline, "_DRIFT", 0)
-        yield
 
 
 @pytest.fixture(scope="session")
@@ -48,7 +39,9 @@ def unseen(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def result(toy, photos):
-    return lissom.slim(toy, photos, only_classes=True, max_drop=3, device="cpu", quiet=True)
+    return lissom.slim(
+        toy, photos, only_classes=True, max_drop=3, protect="checked", device="cpu", quiet=True
+    )
 
 
 @pytest.fixture(scope="session")

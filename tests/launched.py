@@ -9,14 +9,14 @@ from test_distill import network, points
 
 import lissom
 from lissom.compress import distillation
-from lissom.compress.decoder import distillation
+from lissom.compress.decoder import distillation as decoder_distillation
 
 QUIET = {"quiet": True, "device": "cpu", "threads": 1}
 
 
 def work(given, out):
     # Half precision would hide a wrong weighting among its rounding.
-    distillation.has_fast_bf16 = distillation.has_fast_bf16 = lambda device: False
+    distillation.has_fast_bf16 = decoder_distillation.has_fast_bf16 = lambda device: False
     lissom.distill(
         network(8), network(16, seed=1), points(203), batch_size=17, epochs=3, out=out / "student", **QUIET
     )

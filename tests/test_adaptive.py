@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
@@ -11,34 +12,25 @@ from safetensors.torch import load_file
 
 import lissom
 from lissom.compress import pruning, quantization
+from lissom.compress.distillation import Distill
+from lissom.compress.resolution import with_grid
+from lissom.compress.shape import Prune, Shape, SkipUnused
 from lissom.compress.token_reduction import skip_unused
-from lissom.data.images import ImagePreprocessing
-from lissom.data.labels import Classes
-from lissom.data.texts import TextPreprocessing
+from lissom.models.loading import Loader
+from lissom.models.model import Stage
 from lissom.runtime import folder
-from lissom.runtime.cascade import Scout
 from lissom.search import cascades
-from lissom.search.budget import Goal
-from lissom.search.state import Stint
-from lissom.search.strategies import gate, prune
 
 QUIET = {"quiet": True, "device": "cpu"}
 
 
-@pytest.fixture(scope="module")
-def brief():
-    with pytest.MonkeyPatch.context() as patch:
-        # A toy is too small to be faster for its gates.
-        patch.setattr(Goal, "speed_objection", lambda *_: None)
-        patch.setattr(prune, "_STINTS", prune._STINTS[2:3])
-        patch.setattr(cascades, "_TRAINING", Stint(2))
-        patch.setattr(gate, "_RECOVERING", Stint(2))
-        yield
+# In small batches a toy's time is all overhead, which gates only add to.
+GATED = {"compute": 0.55, "batch_size": 64}
 
 
 @pytest.fixture(scope="module")
-def gated(brief, toy, photos, tmp_path_factory):
-    return lissom.slim(toy, photos, compute=0.55, **QUIET).save(tmp_path_factory.mktemp("out") / "gated")
+def gated(toy, photos, tmp_path_factory):
+    return lissom.slim(toy, photos, **GATED, **QUIET).save(tmp_path_factory.mktemp("out") / "gated")
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +39,11 @@ def balanced(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def escalating(brief, toy, balanced, tmp_path_factory):
-    result = lissom.slim(toy, balanced, max_drop=3, levers="resolution,neurons,escalation", **QUIET)
+def escalating(toy, balanced, tmp_path_factory):
+    small = Prune(Shape.of(with_grid(Loader().load(toy).anatomy.spec, (4, 4))))
+    file = tmp_path_factory.mktemp("plan") / "plan.json"
+    plan = toys.saved_plan(file, (small, Distill(40, 40)), (SkipUnused(),), thresholds=(3.0,))
+    result = lissom.slim(toy, balanced, max_drop=3, plan=plan, **QUIET)
     return result.save(tmp_path_factory.mktemp("out") / "escalating")
 
 
@@ -63,29 +58,25 @@ def test_gates_keep_to_the_compute_that_was_asked_for(gated, toy, unseen):
     assert decisions.inputs["compute"].mean() == pytest.approx(0.55, abs=0.03)
     assert decisions.inputs["compute"].nunique() > 3 and len(decisions.table) == 240 * 4
     latency = summary["speed"]["latency"]
-    assert latency["p95"] > 0 and latency["mean"] == pytest.approx(8 * summary["speed"]["slimmed"]["ms"])
+    assert latency["p95"] > 0 and latency["mean"] == pytest.approx(64 * summary["speed"]["slimmed"]["ms"])
     answers = [lissom.load(model).predict(unseen).argmax(1) for model in (gated, toy)]
     assert np.mean(answers[0] == answers[1]) > 0.9
 
 
-def test_named_levers_are_the_only_ones_used(escalating):
-    manifest = json.loads((escalating / "lissom.json").read_text())
-    assert manifest["format"] == 3 and len(manifest["stages"]) == 2
-    for stage in manifest["stages"]:
-        spec = stage["spec"]
-        assert not spec["int8"] and not spec["gates"]
-        assert all(
-            layer["heads"] == 4 and not layer["tokens"] and not layer["pooled"] for layer in spec["layers"]
-        )
-    assert summary_of(escalating)["quality"]["loss"]["value"] <= 3
+def test_the_summary_of_a_cascade_has_its_settings_of_effort(escalating):
+    summary = summary_of(escalating)
+    shares = [row["escalated"] for row in summary["adaptation"]["efforts"]]
+    assert (
+        "; if unsure, uncut" in summary["description"]
+        and shares == sorted(shares)
+        and shares[0] == 0 < shares[-1]
+    )
+    assert summary["adaptation"]["efforts"][2]["score"] == summary["quality"]["score"]
 
 
-@pytest.mark.parametrize("made", ["gated", "escalating"])
-def test_an_adaptive_plan_replays_exactly(made, request, toy, photos, balanced, tmp_path):
-    place = request.getfixturevalue(made)
-    data, budget = (photos, {"compute": 0.55}) if made == "gated" else (balanced, {"max_drop": 3})
-    lissom.slim(toy, data, out=tmp_path / "again", plan=place, **budget, **QUIET)
-    first, second = (load_file(one / "model.safetensors") for one in (place, tmp_path / "again"))
+def test_a_plan_with_gates_replays_exactly(gated, toy, photos, tmp_path):
+    lissom.slim(toy, photos, out=tmp_path / "again", plan=gated, **GATED, **QUIET)
+    first, second = (load_file(one / "model.safetensors") for one in (gated, tmp_path / "again"))
     assert first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
 
 
@@ -94,18 +85,15 @@ def two_stages(family, place, int8=False):
     strong = skip_unused(toys.encoder(family))
     weak = pruning.cut(strong, {"blocks.1.mlp": range(8), "blocks.2.attention": []})
     weak, strong = (quantization.quantise_for_timing(one) if int8 else one for one in (weak, strong))
-    inputs, stem = toys.inputs_for(strong, 12), strong.spec.stem
+    inputs = toys.inputs_for(strong, 12)
     with torch.no_grad():
         first, last = weak(**inputs).numpy(), strong(**inputs).numpy()
-    leads = np.diff(np.sort(first)[:, -2:])[:, 0]
-    threshold = float(np.median(leads))
-    if strong.spec.is_text:
-        takes = TextPreprocessing(stem.positions, stem.positions, stem.vocabulary, pad_id=0)
-    else:
-        takes = ImagePreprocessing(stem.channels, stem.image, stem.image)
-    names = Classes.named("abcde"[: strong.spec.outputs])
-    folder.write_model(place, strong, takes, names, {}, {}, exact=not int8, scouts=[Scout(weak, threshold)])
-    return inputs, leads < threshold, first, last
+    margins = np.diff(np.sort(first)[:, -2:])[:, 0]
+    threshold = float(np.median(margins))
+    folder.write_model(
+        place, replace(toys.as_model(strong), earlier=(Stage(weak, threshold),)), exact=not int8
+    )
+    return inputs, margins < threshold, first, last
 
 
 @pytest.mark.parametrize("family", ["timm-vit", "bert"])
@@ -126,11 +114,11 @@ def test_the_dial_runs_from_the_first_stage_to_the_last(tmp_path):
     np.testing.assert_allclose(lissom.load(tmp_path, effort=math.inf)(**inputs), last, atol=1e-3)
 
 
-def test_the_chance_of_a_slip_is_recovered_from_a_sample():
+def test_the_chance_of_a_flip_is_recovered_from_a_sample():
     generator = torch.Generator().manual_seed(0)
-    leads = 6 * torch.rand(4000, generator=generator)
-    truth = (-1.5 * leads).sigmoid()
-    fitted = cascades.slip_chances(leads, torch.rand(4000, generator=generator) < truth)
+    margins = 6 * torch.rand(4000, generator=generator)
+    truth = (-1.5 * margins).sigmoid()
+    fitted = cascades.flip_chances(margins, torch.rand(4000, generator=generator) < truth)
     np.testing.assert_allclose(fitted, truth, atol=0.04)
 
 
@@ -155,11 +143,9 @@ def test_the_commands_take_an_adaptive_folder(command, gated, escalating, toy, u
     assert lissom.compare(toy, gated, escalating, data=unseen).table["agreement"].min() > 90
 
 
-def test_a_text_encoder_learns_gates(brief, monkeypatch):
-    # A model of random weights has no classes worth keeping.
-    monkeypatch.setattr(Goal, "lost_classes", lambda *_: [])
-    model, tokenizer = toys.upstream("bert"), toys.tokenizer()
-    result = lissom.slim(model, toys.sentences(300), tokenizer=tokenizer, compute=0.6, **QUIET)
+def test_a_text_encoder_learns_gates():
+    model, tokenizer = toys.upstream("bert").bert, toys.tokenizer()
+    result = lissom.slim(model, toys.sentences(300), tokenizer=tokenizer, compute=0.6, batch_size=64, **QUIET)
     assert result.summary["adaptation"]["compute"] == pytest.approx(0.6, abs=0.03)
     assert result.model.decisions("w1 w2 w3").table["tokens"].iloc[0] == 4
 
@@ -185,7 +171,7 @@ def test_what_does_not_apply_is_refused(gated, toy, unseen):
         lissom.load(gated, effort=2)
     with pytest.raises(lissom.ModelError, match="has gates"):
         lissom.slim(gated, unseen, **QUIET)
-    with pytest.raises(lissom.ModelError, match="makes no decisions"):
+    with pytest.raises(lissom.ModelError, match="no layers to report on"):
         lissom.load(toy).decisions(unseen)
     with pytest.raises(lissom.OptionError, match="needs a plain ViT"):
         lissom.slim(toys.upstream("swin"), unseen, levers="gates", **QUIET)

@@ -7,7 +7,7 @@ import lissom
 from lissom.compress.token_reduction import Schedule, methods, reduce_tokens, skip_unused
 from lissom.models.convert import anatomy_of, convert
 from lissom.runtime.backends import Program, Runtime
-from lissom.runtime.selection import relative_error
+from lissom.runtime.probe import relative_error
 from lissom.runtime.workload import Workload
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

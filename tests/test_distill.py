@@ -14,8 +14,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDataset
 
 import lissom
-from lissom.training import teacher_cache
-from lissom.training.distill import epochs, losses
+from lissom.metrics.divergences import kl_divergence
+from lissom.training import losses
+from lissom.training.distill import epochs
 from lissom.training.distill.splits import DistillReader
 from lissom.training.loop import Trainer
 
@@ -88,26 +89,21 @@ class Jittered(Dataset):
         (Jittered, False),
     ],
 )
-@pytest.mark.parametrize("room", [10**9, 20_000])
-def test_every_target_is_the_teachers_for_that_very_input(data, once, room, monkeypatch):
-    teacher, seen, runs, backward, run = network(8), [], [], Trainer._backward, teacher_cache.Teacher.run
-    monkeypatch.setattr(teacher_cache, "MAX_REMEMBERED_BYTES", room)
+def test_every_target_is_the_teachers_for_that_very_input(data, once, monkeypatch):
+    teacher, seen, runs, backward = network(8), [], [], Trainer._backward
+    teacher.register_forward_hook(lambda _, inputs, outputs: runs.append(len(outputs)))
     monkeypatch.setattr(
         Trainer,
         "_backward",
         lambda self, train_batch: seen.append(train_batch) or backward(self, train_batch),
     )
-    monkeypatch.setattr(
-        teacher_cache.Teacher,
-        "run",
-        lambda self, batch: runs.append(len(batch["pixel_values"])) or run(self, batch),
-    )
     lissom.distill(teacher, network(8, seed=1), data(), epochs=4, **QUIET)
+    asked = sum(runs)
     for train_batch in seen:
         torch.testing.assert_close(
             train_batch.targets.outputs, teacher(train_batch.inputs["pixel_values"]).detach()
         )
-    assert len(seen) >= 16 and (sum(runs) <= 300) == (once and room > 10**6)
+    assert len(seen) >= 16 and (asked <= 350) == once
 
 
 class Killed(BaseException):
@@ -258,11 +254,11 @@ def test_a_language_model_learns_anothers_next_tokens(tmp_path):
         transformers.AutoModelForCausalLM.from_pretrained(one)(ids).logits[0]
         for one in (teacher, student, tmp_path / "out")
     )
-    assert losses.softened_divergence(after, wanted, 1) < 0.5 * losses.softened_divergence(before, wanted, 1)
+    assert kl_divergence(after, wanted, 1) < 0.5 * kl_divergence(before, wanted, 1)
     assert result.summary["quality"]["measure"] == "perplexity"
 
 
 def test_a_rare_class_is_mostly_trained_on():
     labels = (torch.arange(600) < 12).long()
-    intake = DistillReader(None, None, None, labels=True, limit=None, batch_size=None, seed=0, threads=1)
-    assert labels[intake.data_splits((points(), labels), None).train.rows].sum() >= 8
+    reader = DistillReader(None, None, None, labels=True, limit=None, batch_size=None, seed=0, threads=1)
+    assert labels[reader.read((points(), labels), None).train.rows].sum() >= 8

@@ -5,10 +5,6 @@ from pathlib import Path
 import pytest
 import toys
 
-from lissom.search import cascades
-from lissom.search.budget import Goal
-from lissom.search.strategies import prune
-
 ROOT = Path(__file__).parents[1]
 
 
@@ -22,9 +18,6 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_python_examples_run(page, toy, photos, unseen, slimmed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(prune, "_STINTS", ())
-    monkeypatch.setattr(cascades, "train_scout", lambda *_: None)
-    monkeypatch.setattr(Goal, "speed_objection", lambda *_: None)
     Path("photos").symlink_to(photos)
     Path("test-photos").symlink_to(unseen)
     shutil.copytree(slimmed, "slimmed")
@@ -33,4 +26,10 @@ def test_the_python_examples_run(page, toy, photos, unseen, slimmed, tmp_path, m
     assert examples
     given = {"MODEL": toy, "MIXTURE": toys.saved_decoder("mixtral", tmp_path / "mixture")}
     given |= {"reviews": toys.sentences(30), "code": toys.sentences(30, seed=1)}
+    # A toy needs less time than the examples allow, and larger batches to gain from its gates.
+    examples = [re.sub(r"minutes=1\b", "minutes=0.5, batch_size=64", text) for text in examples]
+    examples = [
+        text.replace("only_classes=True)\nresult", "only_classes=True, limit=30)\nresult")
+        for text in examples
+    ]
     exec(re.sub(r'"timm/[^"]*"', "MODEL", "\n".join(examples)), given)

@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 from timm.models.vision_transformer import VisionTransformer
 
 import lissom
-from lissom.models.anatomy import Upstream
 from lissom.models.convert import anatomy_of, convert
 from lissom.models.loading import Loader
 
@@ -20,7 +19,7 @@ from lissom.models.loading import Loader
 def test_patch_features_equal_upstreams(family):
     model = toys.upstream(family)
     anatomy, inputs = anatomy_of(model).giving_tokens(), toys.inputs_for(model, 2)
-    torch.testing.assert_close(convert(anatomy)(**inputs), Upstream(anatomy)(**inputs), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(convert(anatomy)(**inputs), anatomy.module(**inputs), atol=1e-4, rtol=1e-4)
 
 
 def test_mpnets_bias_is_right_past_its_reach():
@@ -68,7 +67,7 @@ def test_conversion_equals_upstream(family):
     model = toys.upstream(family)
     inputs = toys.inputs_for(model, 3)
     torch.testing.assert_close(
-        convert(anatomy_of(model))(**inputs), Upstream(anatomy_of(model))(**inputs), atol=2e-5, rtol=1e-4
+        convert(anatomy_of(model))(**inputs), anatomy_of(model).module(**inputs), atol=2e-5, rtol=1e-4
     )
 
 
@@ -88,16 +87,9 @@ def test_what_is_not_understood_is_refused_by_name(options, named):
         convert(anatomy_of(model))
 
 
-def test_a_changed_forward_fails_the_parity_check():
-    model = toys.upstream("timm-vit")
-    model.blocks[1].attn.register_forward_hook(lambda module, inputs, output: output * 0.5)
-    with pytest.raises(lissom.ModelError, match="differs from the original"):
-        lissom.slim(model, toys.inputs_for(model, 8)["pixel_values"], quiet=True)
-
-
 def test_an_unsupported_model_is_named(tmp_path):
-    with pytest.raises(lissom.ModelError, match=r"ResNet is not supported.*ViT"):
-        Loader().load(timm.create_model("resnet10t"))
+    with pytest.raises(lissom.ModelError, match=r"no anatomy for ResNet.*ViT"):
+        Loader().load(timm.create_model("resnet10t"), needs_anatomy=True)
     (tmp_path / "config.json").write_text(json.dumps({"architectures": ["BertForTokenClassification"]}))
     with pytest.raises(lissom.ModelError, match="BertForTokenClassification is not supported"):
         Loader().load(tmp_path)

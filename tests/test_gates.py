@@ -20,7 +20,9 @@ def fickle(family):
     """Gates of every kind, each closed for some inputs and open for others."""
     model = gating.with_open_gates(skip_unused(toys.encoder(family)))
     inputs, generator = toys.inputs_for(model, 8), torch.Generator().manual_seed(0)
-    model = gating.with_first_thresholds(model, [inputs], gating.Allowance(toys.encoder(family).spec, 0.6))
+    model = gating.with_first_thresholds(
+        model, [inputs], gating.ComputeTarget(toys.encoder(family).spec, 0.6)
+    )
     for policy in model.policies:
         if policy.tokens:
             policy.tokens.bias.data += 0.01  # or one token would sit exactly on the threshold
@@ -114,9 +116,9 @@ def test_so_is_the_work_of_a_model_without_gates(family):
 
 def test_the_budget_loss_reaches_every_gate():
     model, inputs = fickle("timm-vit")
-    allowance = gating.Allowance(toys.encoder().spec, 0.1)
+    target = gating.ComputeTarget(toys.encoder().spec, 0.1)
     _, visits = model.visit(inputs, Masking(), torch.Generator().manual_seed(0))
-    allowance.loss(allowance.work(model.spec, visits)).backward()
+    target.loss(target.work(model.spec, visits)).backward()
     biases = [
         bias
         for name, bias in model.policies.named_parameters()

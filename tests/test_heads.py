@@ -11,11 +11,9 @@ import transformers
 from scipy import special, stats
 
 import lissom
-from lissom.api.load import Overrides, open_original
+from lissom.api.load import Overrides, open_model
 from lissom.compress import pruning
 from lissom.compress.token_reduction import Schedule, reduce_tokens, skip_unused
-from lissom.data.images import ImagePreprocessing
-from lissom.data.labels import Classes
 from lissom.inspection import attention
 from lissom.inspection.subject import Subject
 from lissom.inspection.views import maps_of
@@ -47,10 +45,8 @@ def check(result, expected):
 
 
 def all_maps(model, item):
-    original = open_original(model, Overrides())
-    return maps_of(
-        Subject.of_encoder(original.anatomy, original.preprocessing), item, lambda layer, maps: maps
-    )
+    original = open_model(model, Overrides())
+    return maps_of(Subject.of(original), item, lambda layer, maps: maps)
 
 
 @pytest.mark.parametrize("family, prefix", [("vit", 1), ("deit", 2), ("dinov2-swiglu-registers", 5)])
@@ -145,8 +141,8 @@ def test_swins_windows_are_put_back_on_the_image():
 @pytest.mark.parametrize("family", [name for name in toys.FAMILIES if name != "mpnet-embedder"])
 def test_every_family_gives_its_converted_encoders_statistics_at_any_batch_size(family, tmp_path):
     model = toys.upstream(family)
-    original, inputs = open_original(model, Overrides()), toys.inputs_for(model, 3)
-    folder.write_model(tmp_path, convert(original.anatomy), original.preprocessing, original.classes, {}, {})
+    original, inputs = open_model(model, Overrides()), toys.inputs_for(model, 3)
+    folder.write_model(tmp_path, original.with_module(convert(original.anatomy)))
     data = list(next(iter(inputs.values())))
     theirs, ours = (
         lissom.inspect(one, data, batch_size=size, sample=2, **QUIET)
@@ -161,9 +157,7 @@ def test_every_family_gives_its_converted_encoders_statistics_at_any_batch_size(
 def test_a_slimmed_models_maps_are_on_its_grid_and_its_heads_keep_their_numbers(method, tmp_path):
     model = pruning.cut(toys.encoder(), {"blocks.1.attention": [1, 3], "blocks.2.attention": []})
     model = skip_unused(reduce_tokens(model, Schedule(3.0, method)))
-    folder.write_model(
-        tmp_path, model, ImagePreprocessing(3, (48, 48), (48, 48)), Classes.named("abcde"), {}, {}
-    )
+    folder.write_model(tmp_path, toys.as_model(model))
     result = lissom.inspect(tmp_path, torch.randn(3, 3, 48, 48), **QUIET)
     assert result.heads.groupby("layer")["head"].agg(list).to_dict() == {
         0: [0, 1, 2, 3],

@@ -2,7 +2,7 @@ import copy
 import json
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -27,7 +27,7 @@ def batches(count, seed):
     return [unpadded(ids) for ids in np.random.default_rng(seed).integers(1, 40, (count, 8, 24))]
 
 
-def walk_of(decoder):
+def pruner_of(decoder):
     return LayerwisePruner(
         decoder, space.fisher_scores(decoder, batches(1, 0), 0), batches(6, 0), batches(2, 1)
     )
@@ -40,7 +40,7 @@ def test_every_cut_is_a_stock_checkpoint_that_generates_alike_with_and_without_t
     counts = {unit: outlines.counts_allowed(decoder, unit) for unit in outlines.UNITS}
     outline = outlines.Outline((0, 2, 3), **{unit: own[len(own) // 2] for unit, own in counts.items()})
     priced = space.SearchSpace.priced(decoder, [1])
-    walk_of(decoder).cut(outline)
+    pruner_of(decoder).cut(outline)
     decoder.model.save_pretrained(tmp_path)
     saved, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values()) and outlines.Outline.of(Decoder(saved)).heads == outline.heads
@@ -88,10 +88,10 @@ def test_a_cut_block_equals_the_masked_one(family):
 )
 def test_the_refit_wins_back_part_of_a_cut(family, cut):
     decoder = Decoder(toys.decoder(family))
-    walk, outline = walk_of(decoder), replace(outlines.Outline.of(decoder), **cut)
+    pruner, outline = pruner_of(decoder), replace(outlines.Outline.of(decoder), **cut)
     targets, divergences = TeacherOutputs.by(decoder, batches(2, 3)), []
     for ridges in ((0.003, 0.3), ()):
-        replace(walk, ridges=ridges, decoder=(own := Decoder(sharing_tensors(decoder.model)))).cut(outline)
+        replace(pruner, ridges=ridges, decoder=(own := Decoder(sharing_tensors(decoder.model)))).cut(outline)
         divergences.append(targets.perplexity(own).divergence)
     assert divergences[0] < 0.9 * divergences[1]
 
@@ -138,14 +138,32 @@ def test_a_budget_is_kept_and_a_loaded_model_is_left_alone():
     assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
 
 
-def test_a_model_that_fails_the_final_check_gives_way_to_the_original(mixture, monkeypatch):
-    monkeypatch.setattr(evaluator, "_STINTS", (1.0,))
-    monkeypatch.setattr(evaluator, "_choose", lambda choices, *_: len(choices.outlines) - 1)
-    monkeypatch.setattr(evaluator.Search, "cautious_rise", lambda *_: 0)
-    monkeypatch.setattr("lissom.search.decoder.pipeline._DRIFT", 100)
-    result = lissom.slim(mixture, toys.sentences(60), **QUIET)
-    assert [one["role"] for one in result.summary["attempts"]] == ["failed the final check"]
-    assert result.summary["description"] == "uncut" and result.summary["quality"]["divergence"] < 1e-6
+def test_the_final_check_rejects_a_rise_in_perplexity(tmp_path):
+    # A random model predicts only its own writing, so only there can a cut do harm.
+    model, starts = toys.decoder("llama"), torch.arange(3, 43)[:, None]
+    texts = [*model.generate(starts, min_new_tokens=20, max_new_tokens=20, do_sample=False)]
+    outline = asdict(replace(outlines.Outline.of(Decoder(model)), layers=(0, 3)))
+    plan = {"outline": outline, "tokens": [500] * 4, "steps": 0, "taken": 0, "seed": 0}
+    (tmp_path / "plan.json").write_text(json.dumps(plan))
+    rise = lissom.slim(model, texts, plan=tmp_path / "plan.json", size=0.9, **QUIET).summary["quality"][
+        "loss"
+    ]["value"]
+    assert rise > 10
+    with pytest.raises(lissom.BudgetError, match=f"raised perplexity by {rise:.1f}%"):
+        lissom.slim(model, texts, plan=tmp_path / "plan.json", **QUIET)
+
+
+def test_a_speedup_is_timed_before_saving_casts_the_model(tmp_path, monkeypatch):
+    toys.decoder("llama").bfloat16().save_pretrained(tmp_path)
+    timed, measure = [], evaluator.measure_throughput
+    monkeypatch.setattr(
+        evaluator,
+        "measure_throughput",
+        lambda own, *rest: timed.append(own[0].model.dtype) or measure(own, *rest),
+    )
+    options = {"tokenizer": toys.byte_tokenizer(), "precision": "fp32", "minutes": 0.4}
+    result = lissom.slim(tmp_path, toys.sentences(40), speedup=1.2, **options, **QUIET)
+    assert len(timed) > 1 and set(timed) == {torch.float32} and result.summary["speed"]["over_pytorch"] >= 1.2
 
 
 @pytest.mark.parametrize(

@@ -8,27 +8,27 @@ from torch.nn import functional
 
 from lissom.compress import pruning, quantization
 from lissom.compress.resolution import coarser_grids, lower_resolution, patch_for
+from lissom.compress.shape import Shape, describe
 from lissom.compress.token_reduction import Schedule, reduce_tokens, skip_unused, with_counts, with_layers
 from lissom.metrics.classification import Classifier
-from lissom.models.anatomy import Upstream, of_encoder
+from lissom.models.anatomy import of_encoder
 from lissom.models.convert import anatomy_of, convert
 from lissom.models.importance import measure_usage
 from lissom.nn import Int8Linear, tokens
 from lissom.nn.block import Layout
-from lissom.search.levers import Levers
-from lissom.search.plan import Shape, describe
-from lissom.search.shapes import cost
+from lissom.search.levers import ALL
+from lissom.search.shapes import latency
 from lissom.search.shapes.sensitivity import Curve, Sensitivity
-from lissom.search.shapes.space import Knowledge, LeverWeights, SearchSpace
+from lissom.search.shapes.space import LeverModel, LeverWeights, SearchSpace
 
 
 def close(actual, expected):
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
-def probe_of(model, inputs):
+def fisher_of(model, inputs):
     metric, generator = Classifier(model(**inputs).detach(), "abcde"), torch.manual_seed(0)
-    return metric, lambda batch: metric.probe(model(**batch), generator)
+    return metric, lambda batch: metric.fisher_sample(model(**batch), generator)
 
 
 def mask(sublayer, units):
@@ -51,7 +51,7 @@ def test_cutting_equals_masking_the_upstream_model(family):
     cut = pruning.cut(convert(anatomy), keep)
     for name, units in keep.items():
         mask(anatomy.sublayers[name], units)
-    close(cut(**inputs), Upstream(anatomy_of(model))(**inputs))
+    close(cut(**inputs), anatomy_of(model).module(**inputs))
     assert cut.kept == keep
 
 
@@ -75,7 +75,7 @@ def test_a_copied_neuron_is_ranked_last_and_costs_nothing():
     up = model.blocks[1].mlp.up
     up.weight.data[7], up.bias.data[7] = up.weight.data[3], up.bias.data[3]
     inputs = toys.inputs_for(model, 64)
-    usage = measure_usage(of_encoder(model).sublayers, probe_of(model, inputs)[1], [inputs])
+    usage = measure_usage(of_encoder(model).sublayers, fisher_of(model, inputs)[1], [inputs])
     order = pruning.rank(usage["blocks.1.mlp"]).order
     assert order[-1] in (3, 7)
     cut = pruning.cut(model, {"blocks.1.mlp": order[:-1]}, usage)
@@ -85,8 +85,10 @@ def test_a_copied_neuron_is_ranked_last_and_costs_nothing():
 def test_fisher_scores_predict_the_divergence_of_weakening_a_head():
     model = toys.encoder()
     inputs = toys.inputs_for(model, 64)
-    metric, probe = probe_of(model, inputs)
-    scores = measure_usage(of_encoder(model).sublayers, probe, [inputs] * 20)["blocks.1.attention"].fisher
+    metric, fisher_sample = fisher_of(model, inputs)
+    scores = measure_usage(of_encoder(model).sublayers, fisher_sample, [inputs] * 20)[
+        "blocks.1.attention"
+    ].fisher
     before = model(**inputs).double()
     for head, score in enumerate(scores):
         weaker = model.clone()
@@ -201,7 +203,7 @@ def test_int8_leaves_a_sensitive_layer_in_float():
     # One huge neuron that nothing reads takes up the whole range of its layer's input.
     mlp.up.bias.data[0], mlp.down.weight.data[:, 0] = 3000, 0
     inputs, others = toys.inputs_for(model, 64), toys.inputs_for(model, 16, seed=1)
-    quantised = quantization.quantise(model, probe_of(model, inputs)[1], [inputs], [others])
+    quantised = quantization.quantise(model, fisher_of(model, inputs)[1], [inputs], [others])
     assert "blocks.1.mlp.down" not in quantised.spec.int8 and len(quantised.spec.int8) >= 14
     assert (quantised(**others) - model(**others)).norm() < 0.1 * model(**others).norm()
 
@@ -214,14 +216,14 @@ def test_the_size_that_steers_the_search_is_the_true_count(family):
     # Position biases shrink too, which is not counted on.
     tables = {name: x for name, x in original.named_parameters() if "position_bias" in name}
     count = sum(x.numel() for x in (dict(model.named_parameters()) | tables).values())
-    assert cost.SizeModel(original)(model.spec)(cost.units_of(model.spec)) == count
+    assert latency.SizeModel(original)(model.spec)(latency.units_of(model.spec)) == count
 
 
 def test_no_grid_merge_is_taken_to_be_milder_than_one_that_was_measured():
     model = toys.encoder()
-    spec, units = model.spec, [np.zeros(count + 1) for count in cost.units_of(model.spec)]
+    spec, units = model.spec, [np.zeros(count + 1) for count in latency.units_of(model.spec)]
     harms = Sensitivity(1, Curve([1.0], [0.1]), {("grid", 1): Curve([1.0, 3.5], [0.16, 0.2])}, units)
-    known = Knowledge(spec, harms, cost.LatencyModel(np.ones(6)), cost.SizeModel(model), False, Levers())
+    known = LeverModel(spec, harms, latency.LatencyModel(np.ones(6)), latency.SizeModel(model), False, ALL)
     space = SearchSpace(known, Shape.of(spec), LeverWeights())
     options = map(space.option, range(0, len(space.ms), 50))
     pooling = [one.harms[1] for one in options if any(layer.pooled for layer in one.shape.layers)]

@@ -3,7 +3,6 @@ import os
 import socket
 import subprocess
 import sys
-from dataclasses import asdict
 
 import launched
 import pandas as pd
@@ -12,8 +11,8 @@ import toys
 from safetensors.torch import load_file
 
 from lissom.compress import pruning
-from lissom.runtime.backends import PYTORCH
-from lissom.search.plan import Plan, Round, Shape
+from lissom.compress.distillation import Distill
+from lissom.compress.shape import Prune, Shape
 
 # As `accelerate launch` passes them on from a user's configuration. None may change the training.
 LAUNCHER_SETTINGS = {
@@ -24,7 +23,7 @@ LAUNCHER_SETTINGS = {
 
 
 def test_two_processes_give_one_processs_results(tmp_path, monkeypatch):
-    for module in (recovery, healing):
+    for module in (launched.distillation, launched.decoder_distillation):
         monkeypatch.setattr(module, "has_fast_bf16", module.has_fast_bf16)
     toys.saved_decoder("mixtral", tmp_path / "mixture")
     toys.saved_decoder("gpt2", tmp_path / "dense")
@@ -35,9 +34,7 @@ def test_two_processes_give_one_processs_results(tmp_path, monkeypatch):
     shape = Shape.of(
         pruning.cut(toys.encoder(), {"blocks.1.mlp": range(24), "blocks.2.attention": [0, 1]}).spec
     )
-    (tmp_path / "encoder.json").write_text(
-        json.dumps(asdict(Plan((Round(shape, 8, 8),), False, 0, 81, PYTORCH)))
-    )
+    toys.saved_plan(tmp_path / "encoder.json", (Prune(shape), Distill(8, 8)))
     launched.work(tmp_path, one := tmp_path / "one")
 
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -57,7 +54,12 @@ def test_two_processes_give_one_processs_results(tmp_path, monkeypatch):
         timeout=300,
     )
 
-    assert sorted(path.name for path in two.iterdir()) == ["encoder", "inspection", "language", "student"]
+    assert sorted(path.name for path in two.iterdir() if path.is_dir()) == [
+        "encoder",
+        "inspection",
+        "language",
+        "student",
+    ]
     assert json.loads((two / "student" / "summary.json").read_text())["options"]["processes"] == 2
     assert json.loads((two / "language" / "summary.json").read_text())["plan"]["taken"] == 12
     assert "of the heads" in json.loads((two / "encoder" / "summary.json").read_text())["description"]

@@ -106,11 +106,11 @@ def test_label_sets_must_be_equal_whole():
         (lambda x: Directions(), (3, 4)),
     ],
 )
-def test_each_probe_measures_its_own_divergence(make, shape):
+def test_each_fisher_sample_measures_its_own_divergence(make, shape):
     generator = torch.manual_seed(0)
     original, step = torch.randn(2, 20000, *shape, dtype=torch.float64)
     metric, moving = make(original), original.clone().requires_grad_()
-    (gradient,) = torch.autograd.grad(metric.probe(moving, generator), moving)
+    (gradient,) = torch.autograd.grad(metric.fisher_sample(moving, generator), moving)
     estimate = (gradient * 1e-3 * step).flatten(1).sum(1).square().mean()
     assert float(estimate) == pytest.approx(
         float(metric.divergence(original + 1e-3 * step, original)), rel=0.1

@@ -1,6 +1,8 @@
 import json
+import shutil
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +15,18 @@ from hypothesis import strategies as st
 
 import lissom
 from lissom.compress import pruning, quantization
+from lissom.compress.graph_quantization import quantise_graph
 from lissom.compress.resolution import coarser_grids, lower_resolution
 from lissom.compress.token_reduction import Schedule, methods, reduce_tokens, skip_unused
-from lissom.data.images import ImagePreprocessing
-from lissom.data.labels import Classes
-from lissom.data.texts import TextPreprocessing
+from lissom.models.adapted import Adapted
 from lissom.models.convert import anatomy_of, convert
-from lissom.runtime import atomic, backends, folder
-from lissom.runtime.selection import relative_error
+from lissom.models.model import Stage
+from lissom.runtime import atomic, backends, cascade_graph, folder
+from lissom.runtime.graph import Graph
+from lissom.runtime.opening import save_and_load
+from lissom.runtime.probe import relative_error
 from lissom.runtime.workload import Workload
+from lissom.search.plan import Plan
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -43,17 +48,6 @@ def random_model(family, seed, int8):
     return quantization.quantise_for_timing(skip_unused(model)) if int8 else skip_unused(model)
 
 
-def write(place, model):
-    stem = model.spec.stem
-    if model.spec.is_text:
-        preprocessing = TextPreprocessing(stem.positions, stem.positions, stem.vocabulary, pad_id=0)
-    else:
-        preprocessing = ImagePreprocessing(stem.channels, stem.image, stem.image)
-    folder.write_model(
-        place, model, preprocessing, Classes.named("abcde"[: model.spec.named_outputs]), {}, {}
-    )
-
-
 def in_batches(inputs, size):
     """Each is padded only to its own longest text."""
     for start in range(0, 8, size):
@@ -71,19 +65,41 @@ def test_random_plans_survive_saving_and_export_with_any_batch_mates(family, int
     inputs = toys.inputs_for(model, 8)
     expected = model(**inputs).detach()
     with tempfile.TemporaryDirectory() as place:
-        write(Path(place), model)
+        folder.write_model(Path(place), toys.as_model(model))
         saved = folder.read_model(Path(place))
         session = onnxruntime.InferenceSession(Path(place) / "model.onnx")
-    assert saved.encoder.spec == model.spec and saved.encoder.kept == model.kept
-    assert torch.equal(saved.encoder(**inputs), expected)
+    assert saved.model.module.spec == model.spec and saved.model.module.kept == model.kept
+    assert torch.equal(saved.model.module(**inputs), expected)
+    assert_alike_in_any_batch(saved, session, inputs, expected, int8)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("family", toys.OTHER_FAMILIES)
+def test_a_model_with_no_anatomy_survives_saving_and_export_with_any_batch_mates(family, int8, tmp_path):
+    like, module = (
+        toys.encoder("timm-vit" if family == "convnext" else "bert"),
+        Adapted(toys.upstream(family)),
+    )
+    inputs = toys.inputs_for(like, 8)
+    exact = expected = module(**inputs).detach()
+    if int8:
+        module = Graph(quantise_graph(backends.Program(module, inputs).onnx, [inputs]), True, module)
+        expected = module(**inputs)
+        assert 1e-4 < relative_error(expected, exact) < 0.1
+    folder.write_model(tmp_path, toys.as_model(like).with_module(module))
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert_alike_in_any_batch(folder.read_model(tmp_path), session, inputs, expected, int8)
+
+
+def assert_alike_in_any_batch(saved, session, inputs, expected, int8):
 
     def onnx_alone(batch):
         return torch.tensor(session.run(None, {name: x.numpy() for name, x in batch.items()})[0])
 
-    openvino = saved.stages[0].program.start(
+    openvino = saved.programs[0].start(
         backends.Runtime("openvino", "fp32", split=True), Workload.of(8, 2, "cpu")
     )
-    for run in (onnx_alone, openvino, lambda batch: saved.encoder(**batch).detach()):
+    for run in (onnx_alone, openvino, lambda batch: saved.model.module(**batch).detach()):
         for size in (1, 3, 8):
             outputs = backends.run_all(run, in_batches(inputs, size))
             # In int8 a value on the edge between two codes may round either way.
@@ -120,7 +136,7 @@ def test_the_tuned_runtime_is_trusted_only_on_its_own_machine(spare, monkeypatch
     started, start = [], backends.Program.start
     monkeypatch.setattr(backends.Program, "start", lambda *args: started.append(args[1]) or start(*args))
     folder.write_tuning(spare, tuning)
-    stages = len(folder.read_model(spare).stages)
+    stages = len(folder.read_model(spare).programs)
     assert lissom.load(spare).runtime == "PyTorch fp32" and len(started) == stages
     started.clear()
     folder.write_tuning(spare, replace(tuning, machine={"cpu": "another"}))
@@ -165,7 +181,9 @@ def test_a_damaged_folder_is_refused_with_the_cause(damage, message, spare):
         lissom.load(spare)
 
 
-@pytest.mark.parametrize(("number", "kind"), [(1, "photos"), (1, "text"), (2, "photos"), (3, "photos")])
+@pytest.mark.parametrize(
+    ("number", "kind"), [(1, "photos"), (1, "text"), (2, "photos"), (3, "photos"), (4, "photos"), (4, "text")]
+)
 def test_each_format_still_gives_the_same_answers(number, kind):
     stored = FIXTURES / f"format-{number}"
     photos = [toys.stripes(name, np.random.default_rng(0)) for name in toys.CLASSES]
@@ -174,6 +192,32 @@ def test_each_format_still_gives_the_same_answers(number, kind):
     np.testing.assert_allclose(
         model.predict(photos if kind == "photos" else toys.sentences(5)), expected, atol=0.05
     )
+
+
+@pytest.mark.parametrize("stored", ["format-1/photos", "format-1/text", "format-3/photos", "format-4/photos"])
+def test_each_formats_plan_gives_the_shapes_of_its_folder(stored):
+    manifest = json.loads((FIXTURES / stored / "lissom.json").read_text())
+    plan, model = Plan.from_json(manifest["plan"]), folder.read_model(FIXTURES / stored).model
+    assert plan.thresholds == tuple(stage.threshold for stage in model.earlier)
+    for steps, stage in zip(plan.stages, model.stages, strict=True):
+        shapes = [step.shape for step in steps if hasattr(step, "shape")]
+        assert not shapes or shapes[-1].layers == stage.module.spec.layers
+    assert Plan.from_json(json.loads(json.dumps(plan.to_json()))) == plan
+
+
+@pytest.mark.parametrize("number", [3, 4])
+def test_a_folder_opens_without_the_name_of_its_original(number, tmp_path):
+    place = shutil.copytree(FIXTURES / f"format-{number}" / "photos", tmp_path / "model")
+    edit(place / "lissom.json", lambda content: content["provenance"].pop("model"))
+    assert folder.read_model(place).model.classes
+
+
+def test_a_graph_that_is_wrong_as_a_whole_is_not_returned(tmp_path, monkeypatch):
+    model, joined = toys.as_model(toys.encoder()), cascade_graph.joined
+    earlier = (Stage(toys.encoder("timm-deit3"), 1e9),)
+    monkeypatch.setattr(cascade_graph, "joined", lambda graphs, _, task: joined(graphs, [0], task))
+    with pytest.raises(lissom.ModelError, match="on the exported model, ONNX Runtime is off"):
+        save_and_load(tmp_path, replace(model, earlier=earlier), Workload.of(device="cpu"), {})
 
 
 def test_only_lissoms_own_folder_is_replaced(result, spare, tmp_path):
@@ -190,11 +234,11 @@ def test_only_lissoms_own_folder_is_replaced(result, spare, tmp_path):
 def test_a_failed_write_leaves_the_earlier_result(spare, tmp_path):
     with (
         pytest.raises(lissom.OutputError, match="No space"),
-        atomic.new_folder(spare, folder.own_files) as new,
+        atomic.new_folder(spare, partial(folder.own_files, "slimmed model")) as new,
     ):
         (new / "lissom.json").write_text("half")
         raise OSError(28, "No space left on device")
-    assert list(tmp_path.iterdir()) == [spare] and folder.read_model(spare).manifest.labels
+    assert list(tmp_path.iterdir()) == [spare] and folder.read_model(spare).model.classes
 
 
 def test_a_tensor_of_the_wrong_shape_is_refused(result):

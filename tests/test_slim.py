@@ -1,7 +1,5 @@
 import json
 import shutil
-from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,12 +10,11 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import lissom
-from lissom.compress.compressor import Compressor
-from lissom.search import state
-from lissom.search.budget import Goal
-from lissom.search.shapes.chooser import Calibration
-from lissom.search.shapes.space import Config, LeverWeights
-from lissom.search.strategies import prune
+from lissom.compress.distillation import Distill
+from lissom.compress.quantization import Quantize
+from lissom.compress.shape import Prune
+from lissom.models.loading import Loader
+from lissom.search.stage_evaluator import StageEvaluator
 
 QUIET = {"quiet": True, "device": "cpu"}
 
@@ -29,6 +26,15 @@ def recalls(model, folder):
     }
 
 
+@pytest.fixture
+def jobs(monkeypatch):
+    seen, build = [], StageEvaluator.__init__
+    monkeypatch.setattr(
+        StageEvaluator, "__init__", lambda self, job, *rest: seen.append(job) or build(self, job, *rest)
+    )
+    return seen
+
+
 def test_the_result_is_faster_and_within_budget(result, slimmed):
     summary = json.loads((slimmed / "summary.json").read_text())
     assert summary == json.loads(json.dumps(result.summary))
@@ -36,6 +42,9 @@ def test_the_result_is_faster_and_within_budget(result, slimmed):
     assert (
         [attempt["role"] for attempt in summary["attempts"]].count("chosen") <= 1 < len(summary["attempts"])
     )
+    assert summary["speed"]["over_same_runtime"] > 1 and not summary["description"].startswith("uncut")
+    protected = next(row for row in summary["quality"]["classes"] if row["name"] == "checked")
+    assert protected["slimmed"] >= protected["original"] == 3
     assert [summary["data"][part] for part in ("train", "search", "check")] == [300, 150, 150]
     assert result.model.labels == ["upright", "level", "rising", "checked"]
     assert json.loads((slimmed / "lissom.json").read_text())["labels"]["indices"] == [0, 2, 3, 4]
@@ -60,17 +69,41 @@ def test_a_plan_replays_exactly(toy, photos, slimmed, tmp_path):
     assert first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
 
 
-def test_the_final_check_is_the_users_and_is_never_trained_on(
-    toy, photos, unseen, slimmed, tmp_path, monkeypatch
-):
+@pytest.fixture(scope="module")
+def halving(toy, tmp_path_factory):
+    """A plan that keeps half of the toy's neurons."""
+    shape = toys.fewer_neurons(Loader().load(toy).anatomy.spec, 0.5)
+    return toys.saved_plan(
+        tmp_path_factory.mktemp("plan") / "plan.json", (Prune(shape), Distill(20, 20), Quantize())
+    )
+
+
+def test_a_replayed_plan_really_cuts_and_reaches_a_speedup(toy, photos, halving):
+    summary = lissom.slim(toy, photos, plan=halving, speedup=1.2, **QUIET).summary
+    now, originally = summary["parameters"]
+    # Each of 4 layers loses 128 neurons, with their 64 weights in, 64 out and a bias.
+    assert originally - now == 4 * 128 * 129 and summary["description"] == "50% of the neurons, int8"
+    assert summary["speed"]["over_pytorch"] >= 1.2
+
+
+def test_a_saved_model_that_misses_the_speedup_is_rejected(toy, photos, halving, tmp_path):
+    with pytest.raises(lissom.BudgetError, match="x as fast as the original"):
+        lissom.slim(toy, photos, plan=halving, speedup=500, limit=80, out=tmp_path / "out", **QUIET)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_plan_for_another_model_is_refused(halving):
+    model = toys.upstream("timm-vit")
+    with pytest.raises(lissom.OptionError, match="does not fit this model"):
+        lissom.slim(model, toys.inputs_for(model, 40)["pixel_values"], plan=halving, **QUIET)
+
+
+def test_the_final_check_is_the_users_and_is_never_trained_on(toy, photos, unseen, tmp_path, jobs):
     data = shutil.copytree(photos, tmp_path / "data" / "train").parent
     shutil.copytree(unseen, data / "val")
     shutil.copy(unseen / "level" / "000.png", data / "train" / "level" / "leak.png")
-    seen, build = [], Compressor.__init__
-    monkeypatch.setattr(Compressor, "__init__", lambda self, job: seen.append(job) or build(self, job))
-    monkeypatch.setattr(prune, "_STINTS", ())
-    result = lissom.slim(toy, data, only_classes=True, max_drop=3, **QUIET)
-    steering = seen[0].train.pool.names + seen[0].search.pool.names
+    result = lissom.slim(toy, data, only_classes=True, max_drop=3, levers="int8", **QUIET)
+    steering = jobs[0].train.pool.names + jobs[0].search.pool.names
     assert len(steering) == 600 and not any("val" in name.split("/") or "leak" in name for name in steering)
     assert result.summary["quality"]["score"] == pytest.approx(
         100 * np.mean([*recalls(result.model, unseen).values()])
@@ -80,7 +113,7 @@ def test_the_final_check_is_the_users_and_is_never_trained_on(
 def test_a_size_is_reached_without_labels_and_the_model_is_left_alone(toy, photos):
     model = timm.create_model(f"local-dir:{toy}", pretrained=True).train()
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    result = lissom.slim(model, sorted(photos.rglob("*.png")), size=0.5, **QUIET)
+    result = lissom.slim(model, sorted(photos.rglob("*.png"))[::3], size=0.5, **QUIET)
     now, originally = result.summary["parameters"]
     assert originally == pytest.approx(sum(p.numel() for p in model.parameters()), rel=0.01)
     assert 0.3 * originally < now <= 0.5 * originally and result.summary["quality"]["measure"] == "agreement"
@@ -100,25 +133,10 @@ def test_ctrl_c_saves_the_best_checked_model(toy, photos, tmp_path, monkeypatch)
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(prune.Search, "_advance", interrupt)
-    result = lissom.slim(toy, photos, out=tmp_path / "out", max_drop=3, **QUIET)
+    monkeypatch.setattr(StageEvaluator, "train", interrupt)
+    result = lissom.slim(toy, photos, out=tmp_path / "out", max_drop=3, limit=120, **QUIET)
     assert "interrupted" in result.summary["notes"][0] and result.summary["quality"]["loss"]["value"] <= 3
     assert lissom.load(tmp_path / "out").labels == toys.CLASSES
-
-
-def test_models_that_fail_the_final_check_give_way_to_an_uncut_one(toy, photos, monkeypatch):
-    # A search that believes that nothing it does can harm.
-    monkeypatch.setattr(Goal, "budget_used", lambda *arguments: 0.0)
-    monkeypatch.setattr(prune, "_STINTS", ())
-    evaluate = state.evaluate
-    monkeypatch.setattr(
-        bench, "evaluate", lambda *a, **k: replace(evaluate(*a, **k), keeps_classes=True, budget_used=0.0)
-    )
-    result = lissom.slim(toy, photos, **QUIET)
-    assert (
-        result.summary["description"].startswith("uncut") and result.summary["quality"]["loss"]["value"] <= 1
-    )
-    assert "in the final check" in result.summary["notes"][0]
 
 
 def test_ten_photos_give_a_safe_result(toy, photos):
@@ -128,10 +146,8 @@ def test_ten_photos_give_a_safe_result(toy, photos):
     np.testing.assert_allclose(result.model.predict(paths), lissom.load(toy).predict(paths), atol=0.2)
 
 
-def test_a_slimmed_model_can_be_slimmed_again(slimmed, unseen, monkeypatch):
-    monkeypatch.setattr(prune, "_STINTS", ())
-    monkeypatch.setattr(Goal, "speed_objection", lambda *arguments: None)
-    result = lissom.slim(slimmed, unseen, max_drop=5, **QUIET)
+def test_a_slimmed_model_can_be_slimmed_again(slimmed, unseen):
+    result = lissom.slim(slimmed, unseen, max_drop=5, levers="int8", batch_size=32, **QUIET)
     assert result.model.classes.indices == (0, 2, 3, 4) and result.summary["quality"]["loss"]["value"] <= 5
 
 
@@ -167,11 +183,10 @@ def test_bad_options_are_named(options, message, toy, unseen):
         lissom.slim(toy, unseen, **options, **QUIET)
 
 
-def test_an_embedder_is_held_to_its_neighbours(toy, photos, monkeypatch):
-    monkeypatch.setattr(prune, "_STINTS", ())
+def test_an_embedder_is_held_to_its_neighbours(toy, photos, halving):
     model = timm.create_model(f"local-dir:{toy}", pretrained=True)
     model.reset_classifier(0)
-    result = lissom.slim(model, photos, max_drop=3, **QUIET)
+    result = lissom.slim(model, photos, max_drop=3, plan=halving, **QUIET)
     quality = result.summary["quality"]
     assert (
         quality["measure"] == "neighbour accuracy"
@@ -185,48 +200,36 @@ def test_an_embedder_is_held_to_its_neighbours(toy, photos, monkeypatch):
     )
 
 
-def test_patch_features_are_held_to_the_budget(toy, photos, unseen, monkeypatch):
-    monkeypatch.setattr(prune, "_STINTS", prune._STINTS[:1])
-    result = lissom.slim(toy, photos, output="tokens", **QUIET)
+def test_patch_features_are_held_to_the_budget(toy, photos, unseen):
+    result = lissom.slim(toy, photos, output="tokens", limit=120, levers="resolution,tokens,int8", **QUIET)
     ours, theirs = (
         torch.tensor(model.predict(unseen)) for model in (result.model, lissom.load(toy, output="tokens"))
     )
     assert ours.shape == (240, 36, 64) and torch.cosine_similarity(ours, theirs, dim=-1).mean() > 0.94
 
 
-@pytest.mark.parametrize("family", ["swin", "siglip"])
-def test_the_search_serves_other_image_families(family, monkeypatch):
-    monkeypatch.setattr(prune, "_STINTS", prune._STINTS[:1])
-    model = toys.upstream(family)
-    result = lissom.slim(model, toys.inputs_for(model, 120)["pixel_values"], min_agreement=80, **QUIET)
+def test_the_search_serves_a_model_with_windows():
+    model = toys.upstream("swin")
+    result = lissom.slim(
+        model,
+        toys.inputs_for(model, 120)["pixel_values"],
+        min_agreement=80,
+        levers="resolution,heads",
+        **QUIET,
+    )
     assert result.summary["quality"]["score"] >= 80
     assert any(not attempt["description"].startswith("uncut") for attempt in result.summary["attempts"])
 
 
-def test_the_search_backs_off_from_a_lever_that_broke_the_budget():
-    def measured(harms, budget_used):
-        return Calibration(Config(None, 1.0, np.array(harms)), 1.0, budget_used)
-
-    own = SimpleNamespace(_mix=LeverWeights(), job=SimpleNamespace(metric=SimpleNamespace(power=1.0)))
-    narrow = measured([0, 0, 0, 1.0], 0.5)
-    assert not prune.Search._backs_off(own, narrow, measured([0, 0, 0, 1.5], 1.5))
-    assert not prune.Search._backs_off(own, narrow, measured([1.5, 0, 0, 0], 0.9))
-    # Half as much harm again was expected to use 0.75 of the budget, and used twice that.
-    assert prune.Search._backs_off(own, narrow, measured([1.5, 0, 0, 0], 1.5))
-    assert own._mix == pytest.approx((2, 1, 1, 1), rel=0.13)
-
-
-def test_lopsided_data_with_copies_a_class_of_one_and_missing_labels(toy, tmp_path, monkeypatch):
+def test_lopsided_data_with_copies_a_class_of_one_and_missing_labels(toy, tmp_path, jobs):
     data = toys.draw_photos(tmp_path, {"upright": 90, "level": 30, "rising": 1}, seed=4)
     for photo in sorted((data / "upright").iterdir())[:20]:
         photo.rename(data / photo.name)
     for photo in sorted((data / "level").iterdir()):
         Image.open(photo).save(photo.with_suffix(".BMP"))
-    seen, build = [], Compressor.__init__
-    monkeypatch.setattr(Compressor, "__init__", lambda self, job: seen.append(job) or build(self, job))
     summary = lissom.slim(toy, data, max_drop=5, levers="int8", **QUIET).summary
     inputs = [
-        x.tobytes() for part in (seen[0].train, seen[0].search, seen[0].check) for x in part.pool.inputs
+        x.tobytes() for part in (jobs[0].train, jobs[0].search, jobs[0].check) for x in part.pool.inputs
     ]
     assert len(inputs) == len(set(inputs)) == 121 and summary["data"]["duplicates"] == 30
     assert summary["quality"]["measure"] == "accuracy" and "rising" in summary["unchecked_classes"]

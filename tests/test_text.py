@@ -12,10 +12,11 @@ import transformers
 from sentence_transformers.sentence_transformer import modules
 
 import lissom
+from lissom.compress.distillation import Distill
+from lissom.compress.shape import Prune
 from lissom.data.augment import augment
 from lissom.models.convert import convert
 from lissom.models.loading import Loader
-from lissom.search.strategies import prune
 
 TEXTS = [*toys.sentences(11), "", "  W3 W4  ", " ".join(toys.WORDS[7:] * 2)]
 QUIET = {"quiet": True, "device": "cpu"}
@@ -121,12 +122,15 @@ def test_a_reworded_text_keeps_its_opening_and_closing_tokens():
         ("xlm-roberta", "correlation", "value"),
     ],
 )
-def test_each_kind_of_head_is_slimmed_by_its_own_measure(family, measure, column, tmp_path, monkeypatch):
-    monkeypatch.setattr(prune, "_STINTS", prune._STINTS[:1])
+def test_each_kind_of_head_is_slimmed_by_its_own_measure(family, measure, column, tmp_path):
     upstream = toys.upstream(family)
     upstream.config.pad_token_id = 0
     folder, texts = saved(upstream, tmp_path / "model"), toys.sentences(400)
-    result = lissom.slim(folder, [*texts, TEXTS[-1]], out=tmp_path / "out", min_agreement=85, **QUIET)
+    steps = Prune(toys.fewer_neurons(toys.encoder(family).spec, 0.97)), Distill(10, 10)
+    plan = toys.saved_plan(tmp_path / "plan.json", steps)
+    result = lissom.slim(
+        folder, [*texts, TEXTS[-1]], out=tmp_path / "out", plan=plan, min_agreement=85, **QUIET
+    )
     assert result.summary["quality"]["measure"] == measure and result.summary["quality"]["score"] >= 85
     assert result.summary["data"]["truncated"] == 1
     table = lissom.run(tmp_path / "out", "w1 w2", TEXTS[-1])
@@ -134,8 +138,7 @@ def test_each_kind_of_head_is_slimmed_by_its_own_measure(family, measure, column
     assert lissom.compare(folder, tmp_path / "out", data=toys.sentences(200, seed=1)).table.iloc[1, 2] > 70
 
 
-def test_an_embedder_keeps_its_index_and_its_folder_stands_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(prune, "_STINTS", prune._STINTS[:1])
+def test_an_embedder_keeps_its_index_and_its_folder_stands_alone(tmp_path):
     reference, out = sentence_model(tmp_path, dense=True), tmp_path / "out"
     summary = lissom.slim(
         reference, toys.sentences(400), out=out, keep_index=True, min_agreement=80, **QUIET

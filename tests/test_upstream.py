@@ -17,8 +17,8 @@ from test_text import TEXTS, saved, sentence_model
 from tokenizers import Tokenizer
 
 import lissom
+from lissom.api.distill_models import open_student, open_teacher
 from lissom.api.load import Overrides
-from lissom.api.parties import open_student, open_teacher
 from lissom.data.texts import MAX_CHARACTERS
 from lissom.models import parity
 from lissom.models.convert import convert
@@ -134,7 +134,7 @@ def test_a_truncated_embedding_survives_saving(embedder, tmp_path):
     reference = st.SentenceTransformer(str(embedder), device="cpu", truncate_dim=4)
     original = Loader().load(reference)
     (out := tmp_path / "out").mkdir()
-    folder.write_model(out, convert(original.anatomy), original.preprocessing, original.classes, {}, {})
+    folder.write_model(out, original.with_module(convert(original.anatomy)))
     close(lissom.load(out, runtime="onnxruntime").predict(TEXTS), reference.encode(TEXTS))
 
 
@@ -306,7 +306,7 @@ def test_an_image_processor_is_followed_for_any_architecture(processor, tmp_path
     hf.ResNetForImageClassification(config).save_pretrained(tmp_path)
     processor.save_pretrained(tmp_path)
     expected = processor(odd_photos(), return_tensors="pt")["pixel_values"]
-    found = batch_of(Loader().read(tmp_path), odd_photos())["pixel_values"]
+    found = batch_of(Loader().load(tmp_path), odd_photos())["pixel_values"]
     torch.testing.assert_close(found, expected.float(), atol=1e-4, rtol=1e-4)
 
 
@@ -363,8 +363,8 @@ def test_the_weights_in_a_training_checkpoint_are_found(checkpoint, key, noted, 
 def test_a_weights_file_of_any_timm_architecture(tmp_path):
     model = timm.create_model("resnet10t", num_classes=3, in_chans=1).eval()
     torch.save({"net": model.state_dict()}, tmp_path / "best.pt")
-    found, pixels = Loader(arch="resnet10t").read(tmp_path / "best.pt"), torch.randn(1, 1, 32, 32)
-    close(found.model(pixels), model(pixels))
+    found, pixels = Loader(arch="resnet10t").load(tmp_path / "best.pt"), torch.randn(1, 1, 32, 32)
+    close(found.module(pixel_values=pixels), model(pixels))
     assert len(found.classes) == 3 and found.preprocessing.channels == 1
 
 

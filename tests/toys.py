@@ -1,5 +1,7 @@
 """Tiny models of every family, and drawn photos that one of them can learn."""
 
+import json
+
 import numpy as np
 import timm
 import tokenizers
@@ -11,8 +13,16 @@ from timm.models.deit import VisionTransformerDistilled
 from timm.models.swin_transformer import SwinTransformer
 from timm.models.vision_transformer import VisionTransformer
 
+from lissom.compress import pruning
+from lissom.compress.shape import Shape
+from lissom.data.images import ImagePreprocessing
+from lissom.data.labels import Classes
+from lissom.data.texts import TextPreprocessing
 from lissom.models import sentence
 from lissom.models.convert import anatomy_of, convert
+from lissom.models.model import Model
+from lissom.runtime.backends import PYTORCH
+from lissom.search.plan import Plan
 
 SIZE = 48
 CLASSES = ["upright", "falling", "level", "rising", "checked"]
@@ -97,6 +107,31 @@ TEXT_FAMILIES = {
     "mpnet-embedder": lambda: sentence.assemble(_hf("MPNetModel", "MPNet", **_BERT)(), None, 0),
 }
 FAMILIES = IMAGE_FAMILIES | TEXT_FAMILIES
+# These have no anatomy.
+OTHER_FAMILIES = {
+    "convnext": _hf(
+        "ConvNextForImageClassification",
+        "ConvNext",
+        hidden_sizes=[16, 32],
+        depths=[1, 1],
+        num_stages=2,
+        image_size=SIZE,
+        num_labels=5,
+        layer_scale_init_value=1.0,
+    ),
+    "deberta-v3": _hf(
+        "DebertaV2ForSequenceClassification",
+        "DebertaV2",
+        **_BERT | {"num_hidden_layers": 2, "pad_token_id": 0},
+        pooler_hidden_size=32,
+        relative_attention=True,
+        position_buckets=16,
+        pos_att_type=["p2c", "c2p"],
+        position_biased_input=False,
+        share_att_key=True,
+        norm_rel_ebd="layer_norm",
+    ),
+}
 
 
 def shaken(model):
@@ -118,11 +153,36 @@ def shaken_adapter(model):
 
 def upstream(family):
     torch.manual_seed(0)
-    return shaken(FAMILIES[family]())
+    return shaken((FAMILIES | OTHER_FAMILIES)[family]())
 
 
 def encoder(family="timm-vit"):
     return convert(anatomy_of(upstream(family)))
+
+
+def as_model(encoder):
+    """One that takes ready tensors."""
+    stem = encoder.spec.stem
+    if encoder.spec.is_text:
+        takes = TextPreprocessing(stem.positions, stem.positions, stem.vocabulary, pad_id=0)
+    else:
+        takes = ImagePreprocessing(stem.channels, stem.image, stem.image)
+    return Model(
+        encoder, "toy", None, takes, classes=Classes.named("abcde"[: encoder.spec.named_outputs])
+    ).with_module(encoder)
+
+
+def fewer_neurons(spec, share):
+    """A shape with this share of each MLP."""
+    counts = {
+        name: round(share * count) for name, count in pruning.widths(spec.layers).items() if "mlp" in name
+    }
+    return Shape.of(pruning.with_units(spec, counts))
+
+
+def saved_plan(file, *stages, thresholds=(), inputs=10_000):
+    file.write_text(json.dumps(Plan(stages, thresholds, 0, inputs, PYTORCH).to_json()))
+    return file
 
 
 def inputs_for(model, count, seed=0, length=24):
@@ -167,13 +227,11 @@ def draw_photos(folder, counts, seed):
     return folder
 
 
-def trained_toy(folder):
-    torch.manual_seed(0)
-    random, arguments = np.random.default_rng(0), _TIMM | {"embed_dim": 64}
-    model = timm.create_model("vit_tiny_patch16_224", **arguments)
-    optimiser = torch.optim.AdamW(model.parameters(), 1e-3)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 2e-3, total_steps=200)
-    for _ in range(200):
+def trained(model, steps, rate):
+    """To tell stripes apart."""
+    random, optimiser = np.random.default_rng(0), torch.optim.AdamW(model.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, total_steps=steps)
+    for _ in range(steps):
         labels = random.integers(len(CLASSES), size=32)
         pixels = torch.tensor(np.stack([stripes(CLASSES[label], random) for label in labels])).permute(
             0, 3, 1, 2
@@ -185,6 +243,13 @@ def trained_toy(folder):
         loss.backward()
         optimiser.step()
         schedule.step()
+    return model
+
+
+def trained_toy(folder):
+    torch.manual_seed(0)
+    arguments = _TIMM | {"embed_dim": 64}
+    model = trained(timm.create_model("vit_tiny_patch16_224", **arguments), 200, 2e-3)
     model.pretrained_cfg |= {"input_size": (3, SIZE, SIZE), "crop_pct": 1.0}
     timm.models._hub.save_for_hf(model, folder, {"label_names": CLASSES}, arguments, safe_serialization=True)
     return folder

@@ -84,7 +84,7 @@ class Effort:
 class Adaptation:
     """What the inputs of the final check decided."""
 
-    compute: float  # the mean share of the original's multiply-adds
+    compute: float | None  # the mean share of the original's multiply-adds, if it is an encoder
     escalated: float | None  # percent
     efforts: list[Effort]
 
@@ -168,6 +168,18 @@ class DataUse:
         return notes
 
 
+@dataclass(frozen=True)
+class TraceEntry:
+    """One thing that a search did: when, for how many seconds, and what it expected beside what it found."""
+
+    activity: str
+    model: str
+    start: float
+    seconds: float
+    predicted: dict[str, float]
+    measured: dict[str, float]
+
+
 def public_name(name: str, revision: str | None) -> str:
     """A model's name on the Hub. Any other name may be a path on the user's machine."""
     return name if revision and not os.path.lexists(os.path.expanduser(name)) else "a local model"  # noqa: PTH111
@@ -225,11 +237,13 @@ class EncoderSummary(Summary):
     speed: Speed
     parameters: tuple[int, int]
     unchecked_classes: list[str]
+    levers_not_applicable: dict[str, str]  # what each needs
     layers: list[LayerUse]
     gains: list[Gain]
     attempts: list[Attempt]
     changes: list[Change]
     adaptation: Adaptation | None
+    trace: list[TraceEntry]
 
     @property
     def _data_classes(self) -> Collection[str]:
@@ -309,6 +323,7 @@ class LanguageSummary(Summary):
     plan: dict[str, Any]
     kept: dict[str, list[int]]  # original indices, by such names as "layers" and "3.experts"
     provenance: dict[str, Any]
+    trace: list[TraceEntry]
 
     def without_examples(self) -> Self:
         return replace(super().without_examples(), generations=[])

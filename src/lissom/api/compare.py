@@ -20,14 +20,12 @@ from lissom.data.sources import Example, TableOptions, source_for
 from lissom.errors import ModelError, OptionError, some
 from lissom.metrics.classification import assess_answers
 from lissom.metrics.tasks import metric_of
-from lissom.models.convert import convert
-from lissom.models.model import Opaque
-from lissom.nn import Encoder
+from lissom.models.adapted import Adapted
 from lissom.report import pages, text
 from lissom.results import Estimate, Quality
 from lissom.runtime import atomic
-from lissom.runtime.backends import Program, Runner
-from lissom.runtime.model import Answer, Model
+from lissom.runtime.backends import Program, Runner, able_to_run
+from lissom.runtime.serving import Answer, ServedModel
 from lissom.runtime.timing import MOST_TIMED, summarise, time_in_turns, timing_batches
 from lissom.runtime.workload import Workload
 
@@ -164,7 +162,12 @@ class _Pass:
     """One model's outputs. Of a classifier, only its answer among the first model's `classes`, or -1."""
 
     def __init__(
-        self, model: Model, name: str, examples: list[Example], classes: Classes, allowed: list[int] | None
+        self,
+        model: ServedModel,
+        name: str,
+        examples: list[Example],
+        classes: Classes,
+        allowed: list[int] | None,
     ) -> None:
         decides, places = model.task == "classes", model.classes.places_in(classes)
         eligible = np.flatnonzero(np.ones(len(places)) if allowed is None else np.isin(places, allowed))
@@ -200,7 +203,7 @@ def _qualities(scores: list[Quality]) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def _speeds(models: Sequence[Model], examples: list[Example], workload: Workload) -> pd.DataFrame:
+def _speeds(models: Sequence[ServedModel], examples: list[Example], workload: Workload) -> pd.DataFrame:
     """The first model is also timed on each other's runtime, so that the runtime's share of a gain shows."""
     first = models[0]
     turns = 30 if first.is_text else 7
@@ -215,14 +218,12 @@ def _speeds(models: Sequence[Model], examples: list[Example], workload: Workload
         batches[index] = timing_batches(pool, workload)
         sweeps |= {index: batches[index]} if model.is_adaptive else {}
     if not first.is_adaptive and (engines := {model.engine for model in models} - {first.engine}):
-        if isinstance(source := first.source, Opaque):
-            program = Program(None, batches[0][0], source.graph)
-            engines = {engine for engine in engines if engine.backend != "pytorch"}
-        else:
-            module = source.anatomy.model
-            program = Program(
-                module if isinstance(module, Encoder) else convert(source.anatomy), batches[0][0]
-            )
+        from lissom.models.loading import compressible
+
+        module = (
+            compressible(first.source)[1] if isinstance(first.source.module, Adapted) else first.source.module
+        )
+        program, engines = Program(module, batches[0][0]), set(able_to_run(module, engines))
         runners |= {engine: program.start(engine, workload) for engine in engines}
         batches |= dict.fromkeys(engines, batches[0])
     swept = time_in_turns(runners, batches, turns, sweeps)

@@ -13,7 +13,7 @@ from lissom.inspection import costs as tables
 from lissom.nn import PatchSpec
 from lissom.nn.survivors import surviving_patches
 from lissom.report import decision_plots, figures, pages
-from lissom.runtime.model import Model
+from lissom.runtime.serving import ServedModel
 
 _EXTREMES = 3
 
@@ -24,7 +24,7 @@ class Decisions:
     Both are joined by `row`, an input's place among those given. In a notebook it shows its charts.
     """
 
-    def __init__(self, model: Model, examples: Sequence[Example]) -> None:
+    def __init__(self, model: ServedModel, examples: Sequence[Example]) -> None:
         self._model, self._examples = model, examples
         self.table, self.inputs, self.unreadable = tables.tabulate(model, examples)
         self.usage, self.classes = tables.usage_by_depth(self.table), tables.cost_by_class(self.inputs)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from lissom.api.distill_models import check_compatible, open_student, open_teacher
 from lissom.api.load import Overrides, PathLike
 from lissom.api.outputs import Inputs, checked_folder
-from lissom.api.parties import check_compatible, open_student, open_teacher
 from lissom.data.sources import TableOptions
 from lissom.errors import OptionError
 from lissom.report.progress import log_epoch, showing_progress
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from lissom.api.result import ModelResult
 
 
-class DistilResult:
+class DistillResult:
     """`student` is the trained module. All else is a `ModelResult`'s, made when it is first asked for."""
 
     def __init__(self, student: nn.Module, finish: Callable[[], "ModelResult"]) -> None:
@@ -71,7 +71,7 @@ def distill(
     seed: int = 0,
     quiet: bool = False,
     **overrides: Any,
-) -> DistilResult:
+) -> DistillResult:
     """Trains `student` to give the outputs of `teacher` on `data`. A loaded student is trained in place.
 
     `overrides`, as for `load`, are the teacher's; docs/distilling.md describes every option. Of several
@@ -106,31 +106,33 @@ def distill(
         with showing_progress(loud, chatty=False) as announce, own_randomness(seed, workload.device):
             with interrupts.allowed():
                 announce("Loading the models")
-                master = open_teacher(teacher, stated, workload.device)
-                projected = open_student(student, stated.tokenizer, workload.device)
-                check_compatible(master, projected)
+                opened_teacher = open_teacher(teacher, stated, workload.device)
+                opened_student = open_student(student, stated.tokenizer, workload.device)
+                check_compatible(opened_teacher, opened_student)
                 announce("Reading the data")
                 # Two language models must read the very same tokens.
                 sides = (
-                    master.preprocessing,
-                    master.preprocessing if projected.decoder else projected.preprocessing,
+                    opened_teacher.preprocessing,
+                    opened_teacher.preprocessing if opened_student.decoder else opened_student.preprocessing,
                 )
                 table = TableOptions(text_column, image_column, label_column, encoding)
-                data_splits = DistillReader(
-                    *sides,
+                splits = DistillReader(
+                    sides[0] or None,
+                    sides[1] or None,
                     table,
                     not no_labels,
                     limit,
                     batch_size,
                     seed,
                     workload.threads,
-                    master.task,
-                    master.classes,
-                ).data_splits(data, eval_data)
+                    opened_teacher.task if opened_teacher.preprocessing else None,
+                    opened_teacher.classes,
+                ).read(data, eval_data)
             session = Session(
-                master,
-                projected,
-                data_splits,
+                opened_teacher,
+                opened_student,
+                isinstance(student, nn.Module),
+                splits,
                 config,
                 not no_labels,
                 processes,
@@ -144,24 +146,23 @@ def distill(
             if not processes.is_main:
                 return None  # type: ignore[return-value]
         own, seconds = trained.student, time.monotonic() - started
-        module = own.root if projected.module is own.module else own.module
+        module = own.root if opened_student.module is own.module else own.module
         if isinstance(student, nn.Module):
             # The user may change their module before asking for the saved one.
             trained = replace(trained, student=copy.deepcopy(own))
             student.to(home)
 
         def finish() -> "ModelResult":
+            # The exporter, runtimes and charts take seconds to import.
             from lissom.api.result import in_new_folder
-            from lissom.api.student import (
-                packaged,  # with the exporter, runtimes and charts, which take seconds
-            )
+            from lissom.api.student import packaged
 
             with torch_threads(workload.threads), own_randomness(seed, workload.device):
                 return in_new_folder(
-                    partial(packaged, trained, master, data_splits, workload, seconds, inputs), target
+                    partial(packaged, trained, opened_teacher, splits, workload, seconds, inputs), target
                 )
 
-        result = DistilResult(module, finish)
+        result = DistillResult(module, finish)
         if target or interrupts.ends_process:
             result.deliver(target, interrupts)
         if target and not trained.progress.interrupted:

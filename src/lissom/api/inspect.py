@@ -1,5 +1,6 @@
 """`inspect`: what the heads and experts of a model do."""
 
+import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -12,23 +13,27 @@ import torch
 from lissom.api.decisions import Decisions
 from lissom.api.inspect_report import dataset_record, notes_on, page_of, printed
 from lissom.api.inspection import Inspection
-from lissom.api.load import Overrides, PathLike, load, open_original
+from lissom.api.language_options import LanguageOptions, refuse_given
+from lissom.api.load import Overrides, PathLike, find_language_model, load, open_model
 from lissom.api.outputs import Inputs, checked_folder
 from lissom.api.result import in_new_folder
-from lissom.api.subjects import Reading, encoder_subject, find_language_model, refuse_given
 from lissom.api.tables import write_table
 from lissom.data import hub
+from lissom.data.images import ImagePreprocessing
 from lissom.data.pool import Preprocessing
-from lissom.data.sources import TableOptions, source_for
+from lissom.data.sources import Example, TableOptions, source_for
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import OptionError
 from lissom.inspection import views
 from lissom.inspection.dataset import Dataset
 from lissom.inspection.findings import findings
-from lissom.inspection.records import PROBE, Tables
+from lissom.inspection.records import REPEATED_TOKENS, Tables
 from lissom.inspection.study import Study
 from lissom.inspection.subject import Subject
 from lissom.inspection.views import Numbers
+from lissom.models.convert import anatomy_of
+from lissom.models.model import Model
+from lissom.nn import Encoder, PatchSpec
 from lissom.report import figures as report_figures
 from lissom.report.inspect_page import main_figures
 from lissom.report.progress import showing_progress
@@ -73,7 +78,7 @@ def inspect(
     None.
     """
     named, workload = _named(data, text), Workload.of(batch_size, threads, device)
-    reading, options = Reading(precision, no_special_tokens, chat_template), Overrides.of(overrides)
+    reading, options = LanguageOptions(precision, no_special_tokens, chat_template), Overrides.of(overrides)
     if (limit is not None and limit < 1) or min(seed, sample) < 0 or (exact and not sample):
         raise OptionError(
             "--limit must be above zero, as must --sample for --exact; --seed must not be negative"
@@ -96,21 +101,22 @@ def inspect(
     ):
         workload = replace(workload, device=processes.device(workload.device))
         announce("Loading the model")
-        adaptive, notes = False, list[str]()
         if language := find_language_model(model, options):
             datasets = read(documents := reading.documents(language, options))
             decoder = language.open(
                 reading.dtype(language.dtype, workload.device), workload.device, True, max_memory
             )
-            subject, name, revision = Subject.of_decoder(decoder, documents), language.name, language.revision
+            opened = language.as_model(decoder, documents)
         else:
             reading.refuse_for_encoder()
             refuse_given("an encoder", max_memory=max_memory)
-            original = open_original(model, options, any_head=True)
-            datasets, name, revision = read(original.preprocessing), original.name, original.revision
-            dtype, adaptive = reading.dtype(torch.float32, workload.device), original.is_adaptive
-            notes += original.notes
-            subject = encoder_subject(original, datasets[0].examples[0], dtype, workload.device)
+            opened = open_model(model, options, any_head=True, needs_anatomy=True)
+            datasets = read(opened.preprocessing)
+        adaptive, name, revision = opened.is_adaptive, opened.name, opened.revision
+        if not language:
+            dtype = reading.dtype(torch.float32, workload.device)
+            opened = _ready(opened, datasets[0].examples[0], dtype, workload.device)
+        subject = Subject.of(opened)
         if not subject.mixtures and (no_attention or not subject.layers):
             raise OptionError("the model has no experts, so without attention there is nothing to inspect")
         numbers = {number for one in subject.layers.values() for number in one.numbers}
@@ -145,18 +151,18 @@ def inspect(
             "versions": versions(),
             "datasets": [dataset_record(seen) for seen in observations],
             "decisions": {title: one.headline for title, one in decided.items()},
-            "notes": notes + notes_on(subject, observations) + [_OPEN_GATES] * adaptive,
+            "notes": [*opened.notes, *notes_on(subject, observations)] + [_OPEN_GATES] * adaptive,
             "findings": [asdict(finding) for finding in found],
         }
         inputs = views.shown_inputs(subject, observations, every=not data)
-        probe = [views.shown_probe(subject, seed)] if subject.is_text and not no_attention else []
+        repeats = [views.shown_repeats(subject, seed)] if subject.is_text and not no_attention else []
         page = page_of(
             subject,
             summary,
             found,
             tables,
             datasets,
-            inputs + probe,
+            inputs + repeats,
             narrowed,
             [one.section(title) for title, one in decided.items()],
         )
@@ -173,6 +179,25 @@ def inspect(
     with Interrupts() as interrupts:
         (result := in_new_folder(finish, target)).deliver(target, interrupts)
     return result
+
+
+def _ready(model: Model, first: Example, dtype: torch.dtype, device: str) -> Model:
+    """The model with any gates open and, if it takes any size, at that of the `first` ready tensor."""
+    anatomy, takes = model.anatomy, model.preprocessing
+    if isinstance(model.module, Encoder):
+        model = model.with_module(copy.deepcopy(model.module.dequantised().changed(gates=())))
+    elif (
+        anatomy
+        and isinstance(takes, ImagePreprocessing)
+        and "float" in str(getattr(item := first.fetch(), "dtype", ""))
+    ):
+        size = tuple(item.shape[-2:])  # type: ignore[attr-defined]
+        resized = anatomy_of(anatomy.model, size)
+        if size != takes.size and isinstance(stem := resized.spec.stem, PatchSpec) and stem.image == size:
+            model = model.with_anatomy(resized.giving_tokens() if model.task == "tokens" else resized)
+            model = replace(model, preprocessing=replace(takes, size=size, resize=size))
+    model.module.to(device, dtype)
+    return model
 
 
 def _decisions(
@@ -225,5 +250,5 @@ def _named(data: Sequence[object], text: str | Sequence[str] | None) -> dict[str
     named: dict[str, object] = {}
     for number, (name, one) in enumerate(pairs, 1):
         name = name.encode(errors="replace").decode()
-        named[f"{name} {number}" if name in (*named, PROBE) else name] = one
+        named[f"{name} {number}" if name in (*named, REPEATED_TOKENS) else name] = one
     return named

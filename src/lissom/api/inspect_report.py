@@ -11,7 +11,7 @@ from lissom.data.texts import TextPreprocessing
 from lissom.errors import some
 from lissom.inspection import experts, views
 from lissom.inspection.dataset import Dataset, Observation
-from lissom.inspection.records import PROBE, Finding, Tables
+from lissom.inspection.records import REPEATED_TOKENS, Finding, Tables
 from lissom.inspection.subject import Subject
 from lissom.models.language import is_offloaded
 from lissom.report import figures as report_figures
@@ -66,7 +66,8 @@ def _headline(summary: dict[str, Any]) -> list[tuple[str, str]]:
 def printed(summary: dict[str, Any], found: Sequence[Finding]) -> str:
     several = len(summary["datasets"]) > 1
     sentences = [
-        f"{one.dataset}: " * (several and one.dataset not in (None, PROBE)) + one.text for one in found
+        f"{one.dataset}: " * (several and one.dataset not in (None, REPEATED_TOKENS)) + one.text
+        for one in found
     ]
     if (rest := len(sentences) - _FINDINGS_PRINTED) > 0:
         sentences[_FINDINGS_PRINTED:] = [f"The report has {rest} more."]
@@ -106,7 +107,7 @@ def page_of(
                 subject, item, lambda at, maps: packing.layer(maps, heads, kept) if at in layers else None
             )
             one = replace(one, maps=maps)
-        if subject.mixtures and dataset != PROBE and isinstance(own, TextPreprocessing):
+        if subject.mixtures and dataset != REPEATED_TOKENS and isinstance(own, TextPreprocessing):
             one = replace(one, route=experts.trace(subject, item, own))
         shown.append(one)
     pictures: dict[tuple[str, int], str] = {}

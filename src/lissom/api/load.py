@@ -5,25 +5,28 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from lissom.data.images import ImagePreprocessing
 from lissom.data.pool import Preprocessing
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import ModelError, OptionError
-from lissom.models.model import Opaque, Original
+from lissom.models.model import Model
 from lissom.runtime import atomic, folder
 from lissom.runtime.backends import Runner
 from lissom.runtime.cascade import Cascade
-from lissom.runtime.model import Model, as_source, in_pytorch, open_folder, start_saved
+from lissom.runtime.opening import in_pytorch, open_folder, start_saved
+from lissom.runtime.serving import ServedModel
 from lissom.runtime.workload import Workload, machine
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from lissom.api.decisions import Decisions
+    from lissom.models.language import LanguageModel
+    from lissom.models.loading import Loader
 
 PathLike = str | os.PathLike[str]
-Source = TypeVar("Source", bound=Original | Opaque)
 Own = TypeVar("Own", bound=Preprocessing)
 
 
@@ -71,31 +74,58 @@ class Overrides:
             )
         return preprocessing.overridden(**own)  # type: ignore[return-value]
 
-    def applied_to(self, source: Source) -> Source:
-        preprocessing = self.of_preprocessing(source.preprocessing)
+    def loader(self, any_head: bool = False) -> "Loader":
+        from lissom.models.loading import Loader  # slow to import, and a slimmed model does not need it
+
+        return Loader(self.revision, self.arch, self.tokenizer, self.prompt, any_head, self.weights_key)
+
+    def applied_to(self, model: Model) -> Model:
+        stated, anatomy = model.preprocessing, model.anatomy
+        if not stated and self.resize:
+            # A module of the user's own states no size, so it takes photos at this one.
+            stated = ImagePreprocessing(3, (self.resize,) * 2, (self.resize,) * 2)
+        preprocessing = self.of_preprocessing(stated)
         if self.output not in (None, "pooled", "tokens"):
             raise OptionError(
                 f"--output is pooled or tokens, not {str(self.output)!r}; a path to write goes in -o"
             )
-        if isinstance(source, Original):
-            prompts = {getattr(one, "prompt", "") for one in (preprocessing, source.preprocessing)}
-            if source.spec.head.skip and len(prompts) > 1:
-                raise OptionError(
-                    "this model leaves its own prompt out of the pooling; slim it again with this --prompt"
-                )
-            source = (
-                replace(source, anatomy=source.anatomy.giving_tokens()) if self.output == "tokens" else source
+        prompts = {getattr(one, "prompt", "") for one in (preprocessing, stated)}
+        if anatomy and anatomy.spec.head.skip and len(prompts) > 1:
+            raise OptionError(
+                "this model leaves its own prompt out of the pooling; slim it again with this --prompt"
             )
-        elif self.output == "tokens":
-            raise OptionError("--output tokens needs a vision transformer; drop the option")
-        classes = source.classes.only(range(source.signature.named_outputs))
-        classes = classes if self.labels is None else classes.renamed(self.labels)
-        return replace(source, preprocessing=preprocessing, classes=classes)
+        if self.output == "tokens":
+            if not anatomy:
+                raise OptionError("--output tokens needs a vision transformer; drop the option")
+            model = replace(model.with_anatomy(anatomy.giving_tokens()), classes=model.classes.only(()))
+        model = replace(model, preprocessing=preprocessing)
+        # A module that states no classes gets its names once its outputs have been counted.
+        return self.named(model) if model.classes or model.task != "classes" else model
+
+    def named(self, model: Model) -> Model:
+        return model if self.labels is None else replace(model, classes=model.classes.renamed(self.labels))
+
+    def settled(self, model: Model) -> Model:
+        """A classifier or embedder with its outputs' shape known, which may take running it."""
+        if model.signature.shape:
+            return model
+        if not model.preprocessing:
+            raise ModelError(
+                f"{model.name} does not state what it takes; give --tokenizer for text, "
+                "or --resize, --mean and --std for photos"
+            )
+        model.module.cpu()
+        if (outputs := model.try_on(model.example())).ndim != 2:
+            raise ModelError(
+                f"{model.name} gives outputs of shape {tuple(outputs.shape[1:])}; "
+                "lissom takes classifiers and embedders, which give one vector for each input"
+            )
+        return self.named(model.with_outputs(outputs))
 
 
-class LoadedModel(Model):
+class LoadedModel(ServedModel):
     @classmethod
-    def of(cls, model: Model) -> "LoadedModel":
+    def of(cls, model: ServedModel) -> "LoadedModel":
         return cls(model.source, model.runner, model.engine, model.workload, model.saved)
 
     def decisions(self, inputs: object) -> "Decisions":
@@ -124,31 +154,35 @@ def _saved_folder(model: object) -> Path | None:
 
 
 def is_lissoms(model: object) -> bool:
-    return isinstance(model, Model) or _saved_folder(model) is not None
+    return isinstance(model, ServedModel) or _saved_folder(model) is not None
 
 
-def open_original(model: object, overrides: Overrides, any_head: bool = False) -> Original:
-    if is_lissoms(model):
-        overrides.refuse_loading_options()
-    if path := _saved_folder(model):
-        model = as_source(folder.read_model(path), path)
-    if isinstance(source := model.source if isinstance(model, Model) else model, Original):
-        return overrides.applied_to(source)
-    if isinstance(source, Opaque):
-        raise ModelError(
-            f"{source.name} is saved only as a graph, which can be run and compared; give a transformer"
-        )
-    from lissom.models.loading import Loader  # slow to import, and a slimmed model does not need it
+def find_language_model(model: object, overrides: Overrides) -> "LanguageModel | None":
+    return None if is_lissoms(model) else overrides.loader().language_model(model)
 
-    loader = Loader(
-        overrides.revision,
-        overrides.arch,
-        overrides.tokenizer,
-        overrides.prompt,
-        any_head,
-        overrides.weights_key,
+
+def open_model(
+    model: object,
+    overrides: Overrides,
+    any_head: bool = False,
+    needs_anatomy: bool = False,
+    served: bool = True,
+) -> Model:
+    """Any MODEL but a language model. One that is to be `served` must state what it takes."""
+    if not is_lissoms(model):
+        found = overrides.applied_to(overrides.loader(any_head).load(model, needs_anatomy))
+        return overrides.settled(found) if served else found
+    overrides.refuse_loading_options()
+    found = (
+        model.source
+        if isinstance(model, ServedModel)
+        else folder.read_model(Path(str(model)).expanduser()).model
     )
-    return overrides.applied_to(loader.load(model))
+    if needs_anatomy and not found.anatomy:
+        raise ModelError(
+            f"{found.name} has no anatomy, so it can only be run and compared; give a transformer"
+        )
+    return overrides.applied_to(found)
 
 
 def _check_upstream_runtime(runtime: str | None) -> None:
@@ -160,8 +194,8 @@ def _check_upstream_runtime(runtime: str | None) -> None:
 
 
 def _restarted(
-    model: Model, batch_size: int | None, threads: int | None, device: str | None, runtime: str | None
-) -> Model:
+    model: ServedModel, batch_size: int | None, threads: int | None, device: str | None, runtime: str | None
+) -> ServedModel:
     """A loaded model started anew with the options that are given, and its own for the rest."""
     own = model.workload
     workload = Workload.of(
@@ -173,13 +207,15 @@ def _restarted(
         return model
     if model.saved is None:
         _check_upstream_runtime(runtime)
-        return in_pytorch(cast(Original, model.source), workload)
+        return in_pytorch(model.source, workload)
     tuning, path = folder.Tuning(machine(), own, model.engine), Path(model.source.name)
     started, _ = start_saved(
         model.saved, tuning, path, workload.batch_size, workload.threads, workload.device, runtime
     )
     effort = model.runner.effort if isinstance(model.runner, Cascade) else None
-    return Model(model.source, _at_effort(started.runner, effort), started.engine, workload, model.saved)
+    return ServedModel(
+        model.source, _at_effort(started.runner, effort), started.engine, workload, model.saved
+    )
 
 
 def load(
@@ -202,17 +238,17 @@ def load(
     options = Overrides.of(overrides)
     if is_lissoms(model):
         options.refuse_loading_options()
-    if isinstance(model, Model):
+    if isinstance(model, ServedModel):
         model = _restarted(model, batch_size, threads, device, runtime)
     elif path := _saved_folder(model):
         model, _ = open_folder(path, batch_size, threads, device, runtime)
-    if isinstance(model, Model):
+    if isinstance(model, ServedModel):
         source = options.applied_to(model.source)
-        if isinstance(source, Original) and source.signature != model.source.signature:
+        if source.signature != model.source.signature:
             model = in_pytorch(source, model.workload)
     else:
         _check_upstream_runtime(runtime)
-        model = in_pytorch(source := open_original(model, options), Workload.of(batch_size, threads, device))
+        model = in_pytorch(source := open_model(model, options), Workload.of(batch_size, threads, device))
         for note in source.notes:
             warnings.warn(note, stacklevel=2)
     return LoadedModel(source, _at_effort(model.runner, effort), model.engine, model.workload, model.saved)
@@ -234,10 +270,10 @@ def tune(
             f"{path} has no {folder.MANIFEST}; give a folder that `lissom slim` or `distill` wrote"
         )
     atomic.check_writable(path / folder.TUNING)
-    model, race = open_folder(path, batch_size, threads, device, retune=True)
-    passed = dict.fromkeys([*race.runners, *sorted(race.ms, key=race.ms.__getitem__)])
+    model, selection = open_folder(path, batch_size, threads, device, retune=True)
+    passed = dict.fromkeys([*selection.runners, *sorted(selection.ms, key=selection.ms.__getitem__)])
     rows = [(runtime, "chosen" if runtime == model.engine else "slower") for runtime in passed]
     return pd.DataFrame(
-        {"runtime": runtime.title(model.is_int8), "ms": race.ms.get(runtime), "outcome": outcome}
-        for runtime, outcome in (*rows, *race.refused.items())
+        {"runtime": runtime.title(model.is_int8), "ms": selection.ms.get(runtime), "outcome": outcome}
+        for runtime, outcome in (*rows, *selection.refused.items())
     )

@@ -18,7 +18,7 @@ from lissom.errors import OptionError
 from lissom.report.text import for_terminal
 from lissom.results import Task
 from lissom.runtime import atomic
-from lissom.runtime.model import Answer, Model
+from lissom.runtime.serving import Answer, ServedModel
 
 _ROWS_A_PART, _VALUES_A_PART = 4096, 4_000_000
 
@@ -98,7 +98,9 @@ def run_in_parts(
             yield table
 
 
-def _answered(model: Model, examples: list[Example], top: int) -> Iterator[tuple[pd.DataFrame, np.ndarray]]:
+def _answered(
+    model: ServedModel, examples: list[Example], top: int
+) -> Iterator[tuple[pd.DataFrame, np.ndarray]]:
     """Rows of the table, and their raw outputs (rows, ...), NaN where an input failed."""
     size = int(np.clip(_VALUES_A_PART // math.prod(model.output_shape), 1, _ROWS_A_PART))
     answers = model.answer(examples)

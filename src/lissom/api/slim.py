@@ -4,32 +4,41 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lissom.api.load import LoadedModel, Overrides, PathLike, open_original
+import numpy as np
+import torch
+
+from lissom.api.language_options import LanguageOptions, refuse_given
+from lissom.api.load import LoadedModel, Overrides, PathLike, find_language_model, open_model
 from lissom.api.outputs import Inputs, checked_folder
 from lissom.api.result import ModelResult, in_new_folder
-from lissom.api.subjects import Reading, find_language_model, refuse_given
 from lissom.compress.decoder.corpus import read_texts
 from lissom.data.images import ImagePreprocessing
-from lissom.data.sources import TableOptions, source_for
+from lissom.data.sources import Example, TableOptions, source_for
+from lissom.data.tensors import TensorPreprocessing
 from lissom.errors import OptionError
-from lissom.nn import PatchSpec
+from lissom.models.loading import compressible
+from lissom.models.model import Model
+from lissom.nn import Encoder, PatchSpec
 from lissom.nn.survivors import surviving_patches
 from lissom.report import figures, pages
 from lissom.report.progress import showing_progress
+from lissom.runtime import folder
 from lissom.runtime.interrupts import Interrupts
 from lissom.runtime.workload import Workload, torch_threads
-from lissom.search import ablation, pipeline
-from lissom.search.budget import Goal, Request
-from lissom.search.clock import Clock
-from lissom.search.decoder import evaluator as causal
-from lissom.search.decoder import pipeline as causal_pipeline
-from lissom.search.final_evaluation import Verdict
+from lissom.search import ablation
+from lissom.search.budget import DecoderBudget, Request, StageBudget
+from lissom.search.decoder.evaluator import DecoderEvaluator, DecoderPlan
+from lissom.search.decoder.pipeline import DecoderRun
+from lissom.search.evaluator import Clock
 from lissom.search.job import Job, prepare
 from lissom.search.levers import Levers
-from lissom.search.plan import read_plan
+from lissom.search.pipeline import StageRun
+from lissom.search.plan import Plan, read_plan
+from lissom.search.stage_check import StageCheck
 from lissom.training.processes import joined
 
 if TYPE_CHECKING:
@@ -38,6 +47,7 @@ if TYPE_CHECKING:
 _SAMPLE_PHOTOS = 4
 # Starting Python and importing PyTorch come before this module can look at a clock.
 _START_UP_SECONDS = 6
+Finish = Callable[[Path], ModelResult]  # the final evaluation, which fills that folder
 
 
 def slim(
@@ -83,98 +93,94 @@ def slim(
     For a causal language model `max_drop` is the rise in perplexity, in percent (10). The result is a
     `ModelResult`. `overrides` are as for `load`; docs/slimming.md describes every option.
     """
-    request = Request(
-        max_drop,
-        min_agreement,
-        speedup,
-        size,
-        [protect] if isinstance(protect, str) else list(protect or ()),
-        keep_index,
-        compute,
-    )
-    allowed = Levers.of(levers, adaptive, bool(compute))
-    minutes = (30 if adaptive or "gates" in allowed else 15) if minutes is None else minutes
-    workload = Workload.of(batch_size, threads, device)
+    protected = [protect] if isinstance(protect, str) else list(protect or ())
+    request = Request(max_drop, min_agreement, speedup, size, protected, keep_index, compute)
+    allowed, workload = Levers.of(levers, adaptive, bool(compute)), Workload.of(batch_size, threads, device)
+    minutes = allowed.default_minutes if minutes is None else minutes
     if not 0 < minutes < math.inf or (limit is not None and limit < 1) or (seed or 0) < 0:
         raise OptionError("--minutes and --limit must be above zero, and --seed must not be negative")
     if only_classes and no_labels:
         raise OptionError("--only-classes reads the classes from the labels; drop it or --no-labels")
-    reading, stated = Reading(precision, no_special_tokens, chat_template), Overrides.of(overrides)
-    table = TableOptions(text_column, image_column, label_column, encoding)
+    reading, stated = LanguageOptions(precision, no_special_tokens, chat_template), Overrides.of(overrides)
     target, replay = (None if path is None else Path(path).expanduser() for path in (out, plan))
+    table = TableOptions(text_column, image_column, label_column, encoding)
     inputs = Inputs.of([model, plan, *overrides.values()], [data, eval_data])
     options = asdict(request) | asdict(workload) | {"only_classes": only_classes, "no_labels": no_labels}
     options |= {"limit": limit, "minutes": minutes, "levers": sorted(allowed.chosen)}
 
-    def of_language(language: "LanguageModel") -> Callable[[Path], ModelResult]:
+    def search_decoder(language: "LanguageModel") -> Finish:
         unfit = {
             "min_agreement": min_agreement,
-            "protect": request.protect,
+            "protect": protected,
             "keep_index": keep_index,
-            "adaptive": adaptive,
-            "levers": levers,
             "compute": compute,
         }
-        refuse_given("a language model", **unfit, only_classes=only_classes, label_column=label_column)
+        refuse_given(
+            "a language model",
+            **unfit,
+            adaptive=adaptive,
+            levers=levers,
+            only_classes=only_classes,
+            label_column=label_column,
+        )
         if target:
             checked_folder(target, "language model", inputs)
-        documents, replayed = reading.documents(language, stated), replay and causal.read_plan(replay)
+        documents = reading.documents(language, stated)
+        replayed = read_plan(replay, folder.SUMMARY, partial(folder.parse, DecoderPlan)) if replay else None
         examples, set_aside = source_for(documents, table, labels=False).read_with_check(data, eval_data)
-        options["seed"] = seed if seed is not None else replayed.seed if replayed else 0
-        texts = read_texts(examples, set_aside, documents, limit, options["seed"], workload.threads)
-        rise = None if speedup or size else causal.DEFAULT_RISE if max_drop is None else max_drop
-        dtype, aim = reading.dtype(language.dtype, workload.device), causal.Aim(rise, speedup, size)
-        found = causal_pipeline.search(
-            language, dtype, texts, aim, replayed or None, workload, clock, processes, options["seed"]
-        )
+        options["seed"] = own_seed = seed if seed is not None else replayed.seed if replayed else 0
+        texts = read_texts(examples, set_aside, documents, limit, own_seed, workload.threads)
+        dtype = reading.dtype(language.dtype, workload.device)
+        evaluator = DecoderEvaluator(language, dtype, texts, workload, own_seed, clock, processes)
+        run = DecoderRun(evaluator, DecoderBudget.of(request), replayed)
 
         def finish(place: Path) -> ModelResult:
-            summary, decoder = causal_pipeline.finish(*found, dtype, aim, replayed or None, place, options)
+            summary, decoder = run.finish(place, options)
             return ModelResult(place, "language model", inputs, summary, decoder.model, language.tokenizer)
 
         return finish
 
-    def of_encoder() -> Callable[[Path], ModelResult]:
+    def search_stages() -> Finish:
         reading.refuse_for_encoder()
         refuse_given("an encoder, whose precision is searched", precision=precision)
         if target:
             checked_folder(target, "slimmed model", inputs)
-        original = open_original(model, stated)
-        usable = allowed.for_model(original.spec, request.by_quality)
+        original = open_model(model, stated, served=False)
         source = source_for(
-            original.preprocessing,
-            table,
-            task=original.signature.task,
-            classes=original.classes,
-            labels=not no_labels,
+            original.preprocessing, table, task=original.task, classes=original.classes, labels=not no_labels
         )
         examples, set_aside = source.read_with_check(data, eval_data)
-        for name in request.protect if original.classes else ():
+        original, module = compressible(stated.settled(_taking(original, examples[0])))
+        own_workload = workload if original.anatomy else _on_cpu(workload, device)
+        usable = allowed.for_model(original, request)
+        for name in protected if original.classes else ():
             original.classes.find(name)
-        replayed = None if replay is None else read_plan(replay, original.spec)
-        options["seed"] = seed if seed is not None else replayed.seed if replayed else 0
+        replayed = read_plan(replay, folder.MANIFEST, Plan.from_json) if replay else None
+        own_seed = seed if seed is not None else replayed.seed if replayed else 0
+        options.update(seed=own_seed, device=own_workload.device)
         job = prepare(
             original,
+            module,
             examples,
             set_aside,
             only_classes=only_classes,
             keep_index=keep_index,
             limit=limit,
-            seed=options["seed"],
-            workload=workload,
+            seed=own_seed,
+            workload=own_workload,
             clock=clock,
-            plan=replayed,
+            most=replayed.inputs if replayed else None,
+            teacher_runtime=replayed.teacher if replayed else None,
         )
         job = replace(job, processes=processes)
-        goal = Goal.of(request, job)
-        found = pipeline.search(job, goal, usable, replayed, clock)
+        run = StageRun(job, StageBudget.of(request, job), usable, replayed, clock)
 
         def finish(place: Path) -> ModelResult:
-            summary, verdict = pipeline.finish(
-                job, goal, found, place, clock, options, lambda: bool(interrupts.received)
+            summary, check = run.finish(place, options, lambda: bool(interrupts.received))
+            loaded = LoadedModel.of(check.model)
+            return ModelResult(
+                place, "slimmed model", inputs, summary, loaded, pictures=_pictures(job, check)
             )
-            own = LoadedModel.of(verdict.model)
-            return ModelResult(place, "slimmed model", inputs, summary, own, pictures=_pictures(job, verdict))
 
         return finish
 
@@ -188,7 +194,7 @@ def slim(
                     with interrupts.allowed():
                         clock.announce("Loading the model")
                         language = find_language_model(model, stated)
-                        finish = of_language(language) if language else of_encoder()
+                        finish = search_decoder(language) if language else search_stages()
                     result = in_new_folder(finish, target)
                 result.deliver(target, interrupts)
         finally:
@@ -198,18 +204,39 @@ def slim(
     return result
 
 
-def _pictures(job: Job, verdict: Verdict) -> pages.Pictures | None:
-    pool, model = job.check.pool, verdict.entry.model
-    stem, photos = model.spec.stem, pool.preprocessing
-    if not (isinstance(stem, PatchSpec) and isinstance(photos, ImagePreprocessing)):
-        return None
-    samples = range(min(_SAMPLE_PHOTOS, len(pool)))
-    masks = surviving_patches(model, pool.batch(samples, model.device)["pixel_values"])
-    views = [
-        figures.token_views(
-            photos.picture(pool.inputs[row]), {layer: mask[row] for layer, mask in masks.items()}, stem
+def _taking(model: Model, first: Example) -> Model:
+    """A model with no anatomy takes ready tensors of whatever shape the user gives it."""
+    takes = model.preprocessing
+    if model.anatomy or model.is_text or not isinstance(item := first.fetch(), torch.Tensor | np.ndarray):
+        return model
+    given = TensorPreprocessing.like(torch.as_tensor(item)[None])
+    if isinstance(takes, ImagePreprocessing) and (
+        given.dtype != "float32" or given.shape == (takes.channels, *takes.size)
+    ):
+        return model
+    return replace(model, preprocessing=given)
+
+
+def _on_cpu(workload: Workload, asked: str | None) -> Workload:
+    if asked not in (None, "cpu"):
+        raise OptionError(
+            "a model with no anatomy becomes an ONNX graph, which lissom runs on a CPU; drop --device"
         )
-        for row in (samples if masks else ())
-    ]
-    changed = list(ablation.changes(job, verdict))[: pages.MAX_CHANGES_SHOWN]
+    return replace(workload, device="cpu")
+
+
+def _pictures(job: Job, check: StageCheck) -> pages.Pictures | None:
+    pool, model, views = job.check.pool, check.model.source.module, []
+    if not isinstance(photos := pool.preprocessing, ImagePreprocessing):
+        return None
+    if isinstance(model, Encoder) and isinstance(stem := model.spec.stem, PatchSpec):
+        samples = range(min(_SAMPLE_PHOTOS, len(pool)))
+        masks = surviving_patches(model, pool.batch(samples)["pixel_values"])
+        views = [
+            figures.token_views(
+                photos.picture(pool.inputs[row]), {layer: mask[row] for layer, mask in masks.items()}, stem
+            )
+            for row in (samples if masks else ())
+        ]
+    changed = list(ablation.changes(job, check.outputs))[: pages.MAX_CHANGES_SHOWN]
     return pages.Pictures(views, [figures.thumbnail(photos.picture(pool.inputs[row])) for row in changed])

@@ -4,18 +4,18 @@ from pathlib import Path
 
 from lissom.api.outputs import Inputs
 from lissom.api.result import ModelResult
+from lissom.models.model import Model
 from lissom.results import DistillSummary, public_name
 from lissom.runtime.workload import Workload, versions
-from lissom.training.distill.export import export_student, final_check
-from lissom.training.distill.heads import Party
+from lissom.training.distill.export import evaluate_exported, export_student
 from lissom.training.distill.session import Trained
 from lissom.training.distill.splits import DistillSplits
 
 
 def packaged(
     trained: Trained,
-    teacher: Party,
-    data_splits: DistillSplits,
+    teacher: Model,
+    splits: DistillSplits,
     workload: Workload,
     seconds: float,
     inputs: Inputs,
@@ -28,13 +28,13 @@ def packaged(
         "revision": student.revision,
         "teacher": public_name(teacher.name, teacher.revision),
         "teacher_revision": teacher.revision,
-        "data_fingerprint": data_splits.fingerprint,
+        "data_fingerprint": splits.fingerprint,
         "seed": trained.settings["seed"],
         "versions": versions(),
     }
-    sample = next(data_splits.check.steps(data_splits.batch_size)).student
+    sample = next(splits.check.steps(splits.batch_size)).student
     saved = export_student(student, teacher, sample, place, workload, provenance)
-    quality, (first, second, third) = final_check(trained, teacher, saved, data_splits, workload)
+    quality, (first, second, third) = evaluate_exported(trained, teacher, saved, splits, workload)
     summary = DistillSummary(
         model=student.name,
         revision=student.revision,
@@ -46,8 +46,15 @@ def packaged(
         best_epoch=trained.progress.best_epoch,
         machine=workload.hardware,
         preprocessing=str(saved.takes),
-        data=data_splits.use,
-        notes=[*trained.notes, *data_splits.notes, *saved.notes, *data_splits.use.notes(saved.takes)],
+        data=splits.use,
+        notes=[
+            *teacher.notes,
+            *student.notes,
+            *trained.notes,
+            *splits.notes,
+            *saved.notes,
+            *splits.use.notes(saved.takes),
+        ],
         options=trained.settings | {"threads": workload.threads, "device": workload.device},
         seconds=seconds,
     )

@@ -1,1 +1,1 @@
-"""The levers, each a model in and a model out, and the search over them."""
+"""The methods that make a model cheaper. Each is a model in and a model out, and none reads a clock."""

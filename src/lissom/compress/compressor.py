@@ -1,232 +1,192 @@
-"""Applies the levers to one job's model, and measures what comes of it."""
+"""The steps by which a model is compressed, and what they all work with."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lissom.compress import gating, pruning, quantization
-from lissom.compress.distillation import Tutor
-from lissom.compress.resolution import Grid, lower_resolution
-from lissom.compress.token_reduction import skip_unused, with_layers
 from lissom.data import splits
-from lissom.data.augment import augment
 from lissom.data.batch import Batch
 from lissom.data.pool import Pool
-from lissom.metrics.guards import MIN_CLASS_INPUTS
-from lissom.models.anatomy import of_encoder
-from lissom.models.importance import FisherSample, Usage, measure_usage
+from lissom.data.texts import TextPreprocessing
+from lissom.metrics.metric import Metric
+from lissom.models.importance import FisherSample
 from lissom.nn import Encoder
 from lissom.runtime.backends import Program, Runner, Runtime, run_all
-from lissom.runtime.timing import time_in_turns, timing_batches
-from lissom.runtime.workload import has_fast_bf16, return_free_memory
-from lissom.search.job import Job
-from lissom.search.plan import Plan, Round, Shape
+from lissom.runtime.graph import body_and_head
+from lissom.runtime.workload import Workload, has_fast_bf16, return_free_memory
+from lissom.training.processes import ONE_PROCESS, ProcessGroup
 
-_USUAL_WIDTH = 384
-_RARE, _MOST_RARE_CLASSES, _VIEWS = 20, 8, 48
+Value = TypeVar("Value")
+Stop = Callable[[int], bool]  # given the training steps so far, whether to end here
+# Sample sizes are for photos of this many tokens, in a model of this width.
+_USUAL_TOKENS, _USUAL_WIDTH = 200, 384
 
 
 @dataclass(frozen=True)
-class Draft:
-    """A float model, and the rounds that made it from the original."""
+class Split:
+    pool: Pool
+    outputs: Tensor  # (N, ...) the original's
+    strata: np.ndarray  # (N,) each input's label or, if it has none, a group apart from the labels
 
-    model: Encoder
-    rounds: tuple[Round, ...] = ()
+    def subset(self, rows: np.ndarray) -> "Split":
+        return Split(self.pool.subset(rows), self.outputs[rows], self.strata[rows])
+
+    def sample(self, inputs: int | None, seed: int) -> "Split":
+        """A stratified one, so ordered that every prefix is stratified too."""
+        return self.subset(splits.draw(self.strata, inputs, seed))
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """The original as far as its features, on its fastest runtime."""
+
+    program: Program
+    runtime: Runtime
+    run: Runner
+
+
+@dataclass(frozen=True)
+class Step(ABC):
+    """One change to a model. A plan stores its class's name and its fields, and replays it from those."""
+
+    kinds: ClassVar[dict[str, type["Step"]]] = {}
+    cuts: ClassVar[bool] = True  # whether it does more than round, or leave out what changes no output
+    calibrates: ClassVar[bool] = True  # whether it reads training inputs
+
+    def __init_subclass__(cls) -> None:
+        Step.kinds[cls.__name__] = cls
+
+    def fits(self, module: nn.Module) -> bool:
+        """Whether a stored step can be applied to this module. Most need an encoder."""
+        return isinstance(module, Encoder)
+
+    @abstractmethod
+    def apply(self, compressor: "Compressor", module: Any) -> nn.Module: ...
+
+    def describe(self) -> str:
+        """What it did, unless an encoder's spec already shows that."""
+        return ""
+
+
+@dataclass(frozen=True)
+class TrainingStep(Step):
+    """A step whose length the clock may decide."""
+
+    steps: int  # the length of the learning-rate schedule
+    taken: int = 0  # fewer than `steps` if time ran out
+
+    def fits(self, module: nn.Module) -> bool:
+        return super().fits(module) and 0 <= self.taken <= self.steps
+
+    @abstractmethod
+    def train(self, compressor: "Compressor", module: Any, views: int, stop: Stop) -> tuple[nn.Module, int]:
+        """A trained copy, and the steps taken. Each number of `views` seeds other random views."""
+
+    def apply(self, compressor: "Compressor", module: Any) -> nn.Module:
+        raise TypeError("a training step is applied by Compressor.train")
+
+
+@dataclass(frozen=True, eq=False)
+class Compressed:
+    """A model, and the steps that made it from the original."""
+
+    module: nn.Module
+    steps: tuple[Step, ...] = ()
+
+    @property
+    def is_cut(self) -> bool:
+        return any(step.cuts for step in self.steps)
+
+    @property
+    def encoder(self) -> Encoder:
+        assert isinstance(self.module, Encoder)
+        return self.module
 
 
 class Compressor:
-    """Nothing here reads a clock to decide, so the same rounds always give the same model."""
+    """Applies steps to one model. The same steps always give the same weights."""
 
-    def __init__(self, job: Job) -> None:
-        self.job, self.original = job, Draft(job.encoder)
-        strata = job.train.strata
-        self._tutor = Tutor(
-            job.baseline.teacher,
-            job.train.pool,
-            splits.balanced_weights(strata),
-            self.job.metric,
-            job.seed,
-            job.processes,
-        )
-        self._tutor.enlist(job.baseline.program, job.baseline.runtime, job.workload)
+    def __init__(
+        self,
+        original: nn.Module,
+        teacher: Teacher,
+        train: Split,
+        metric: Metric,
+        workload: Workload,
+        seed: int,
+        processes: ProcessGroup = ONE_PROCESS,
+    ) -> None:
+        self.original, self.teacher, self.train_split = Compressed(original), teacher, train
+        self.metric, self.workload, self.seed, self.processes = metric, workload, seed, processes
         # Every class comes early in this order, so a rare one has its say in what is cut.
-        self._sample = job.train.subset(splits.draw(strata, None, job.seed))
-        self._usages: WeakKeyDictionary[Encoder, tuple[dict[str, Usage], dict[str, pruning.Ranking]]] = (
-            WeakKeyDictionary()
-        )
-        self._central: dict[tuple[Grid, Grid | None], bool] = {}
-        self.step_inputs = self._tutor.batch_size
+        self._sample = train.sample(None, seed) if len(train.pool) else train
+        self._cache: WeakKeyDictionary[nn.Module, dict[Hashable, Any]] = WeakKeyDictionary()
+        self.is_text = isinstance(train.pool.preprocessing, TextPreprocessing)
+        self.training_batch = 32 if self.is_text else 16
         # How many inputs do the work of one photo, so that a sample of short texts has as many tokens.
-        tokens = np.mean([len(ids) for ids in job.train.pool.inputs]) if job.encoder.spec.is_text else 200
-        self.lightness = int(np.clip(200 / tokens, 1, 16))
+        lengths = [len(ids) for ids in train.pool.inputs] if self.is_text else []
+        self.inputs_per_photo = int(np.clip(_USUAL_TOKENS / np.mean(lengths or [_USUAL_TOKENS]), 1, 16))
         # A wider model costs more for each photo, so its samples are smaller.
-        mean_width = float(np.mean([layer.width for layer in job.encoder.spec.layers]))
-        self.thrift = 1 if job.encoder.spec.is_text else min(1, _USUAL_WIDTH / mean_width)
-        self._turns = 12 if job.encoder.spec.is_text else 5
-        self._timing_batches = timing_batches(job.search.pool, job.workload, self._turns)
+        layers = original.spec.layers if isinstance(original, Encoder) and not self.is_text else ()
+        self.sample_scale = min(1, _USUAL_WIDTH / float(np.mean([one.width for one in layers] or [1])))
 
-    @cached_property
-    def rare_views(self) -> list[tuple[Batch, Tensor]]:
-        """For each rare class, many views of its few inputs in the search split, and the original's outputs.
+    def apply(self, parent: Compressed, *steps: Step) -> Compressed:
+        for step in steps:
+            parent = Compressed(step.apply(self, parent.module), (*parent.steps, step))
+        return parent
 
-        Three inputs would not show a quarter of a class being lost.
-        """
-        job, random, found = self.job, np.random.default_rng(self.job.seed), []
-        strata, counts = np.unique(job.search.strata, return_counts=True)
-        rare = (counts >= MIN_CLASS_INPUTS) & (counts < _RARE) & (counts < counts.max() / 4)
-        for stratum in strata[rare][np.argsort(counts[rare])][:_MOST_RARE_CLASSES]:
-            rows = np.resize(np.flatnonzero(job.search.strata == stratum), _VIEWS)
-            views = augment(job.search.pool.batch(rows), random)
-            with torch.no_grad():
-                found.append(
-                    (views, job.encoder.head(job.baseline.teacher(views).to(job.workload.device)).cpu())
-                )
-        return found
+    def train(self, parent: Compressed, step: TrainingStep, stop: Stop) -> Compressed:
+        return_free_memory()
+        views = sum(isinstance(earlier, TrainingStep) for earlier in parent.steps)
+        module, taken = step.train(self, parent.module, views, stop)
+        return Compressed(module, (*parent.steps, replace(step, taken=taken)))
 
-    def _autocast(self) -> torch.autocast:
-        device = self.job.encoder.device
-        return torch.autocast(device.type, torch.bfloat16, enabled=has_fast_bf16(device))
+    def cached(self, module: nn.Module, key: Hashable, make: Callable[[], Value]) -> Value:
+        """What `make` gives, kept for as long as the module lasts."""
+        if key not in (own := self._cache.setdefault(module, {})):
+            own[key] = make()
+        return own[key]
 
-    def _probe(self, model: Encoder) -> FisherSample:
-        generator = torch.Generator().manual_seed(self.job.seed)
+    def autocast(self) -> torch.autocast:
+        """bf16 where it is fast, for lissom's own encoder only: another model may not bear it."""
+        fast = isinstance(self.original.module, Encoder) and has_fast_bf16(self.workload.device)
+        return torch.autocast(torch.device(self.workload.device).type, torch.bfloat16, enabled=fast)
 
-        def probe(batch: Batch) -> Tensor:
-            with self._autocast():
-                features = model.features(**batch)
-            return self.job.metric.probe(model.head(features.float()), generator)
+    def forward(self, module: nn.Module, batch: Batch) -> Tensor:
+        body, head = body_and_head(module)
+        with self.autocast():
+            features = body(**batch)
+        return head(features.float())
 
-        return probe
+    def fisher_sample(self, module: nn.Module) -> FisherSample:
+        generator = torch.Generator().manual_seed(self.seed)
+        return lambda batch: self.metric.fisher_sample(self.forward(module, batch), generator)
 
-    def _batches(self, start: int, count: int) -> Iterator[Batch]:
+    def sample_size(self, divisor: int, most: int) -> int:
+        """A share of the training split, up to the work of `most` photos."""
+        most = max(8, int(most * self.inputs_per_photo * self.sample_scale))
+        return int(np.clip(len(self._sample.pool) // divisor, 8, most))
+
+    def batches(self, start: int, count: int) -> Iterator[Batch]:
+        """Of training inputs, for calibration."""
         pool = self._sample.pool
         return pool.subset(np.arange(start, start + count) % len(pool)).batches(
-            8 * self.lightness, self.job.workload.device
+            8 * self.inputs_per_photo, self.workload.device
         )
 
-    def _share(self, divisor: int, most: int) -> int:
-        """A sample size. The training split is as large as the time allows, so this is too."""
-        return int(np.clip(len(self._sample.pool) // divisor, 8, max(8, most * self.lightness * self.thrift)))
+    @torch.no_grad()
+    def outputs(self, module: nn.Module, pool: Pool) -> Tensor:
+        """(N, ...), straight from PyTorch, with no export to wait for."""
+        batches = pool.batches(16 * self.inputs_per_photo, self.workload.device)
+        return run_all(lambda batch: self.forward(module, batch), batches)
 
-    def outputs(self, model: Encoder, pool: Pool) -> Tensor:
-        """(N, classes), straight from PyTorch, with no export to wait for."""
-
-        def run(batch: Batch) -> Tensor:
-            with self._autocast():
-                features = model.features(**batch)
-            return model.head(features.float())
-
-        with torch.no_grad():
-            return run_all(run, pool.batches(16 * self.lightness, self.job.workload.device))
-
-    def divergence(self, model: Encoder) -> float:
-        return float(
-            self.job.metric.divergence(self.outputs(model, self.job.search.pool), self.job.search.outputs)
-        )
-
-    def usage(self, model: Encoder) -> tuple[dict[str, Usage], dict[str, pruning.Ranking]]:
-        if model not in self._usages:
-            usage = measure_usage(
-                of_encoder(model).sublayers, self._probe(model), self._batches(0, self._share(6, 96))
-            )
-            self._usages[model] = usage, {name: pruning.rank(one) for name, one in usage.items()}
-        return self._usages[model]
-
-    def _harm(self, model: Encoder, inputs: int) -> float:
-        """Divergence on a few of the training inputs."""
+    def divergence(self, module: nn.Module, inputs: int) -> float:
+        """From the original, on a few of the training inputs."""
         sample = self._sample.subset(np.arange(min(inputs, len(self._sample.pool))))
-        return float(self.job.metric.divergence(self.outputs(model, sample.pool), sample.outputs))
-
-    def lowered(self, model: Encoder, grid: Grid, patch: Grid | None) -> Encoder:
-        """A model that was trained at one resolution may need neighbouring positions to stay neighbours."""
-        if grid == model.spec.stem.grid or model.spec.stem.window:
-            return lower_resolution(model, grid, patch)
-        if (grid, patch) not in self._central:
-            stretched, central = (
-                self._harm(
-                    skip_unused(lower_resolution(self.original.model, grid, patch, way)), self._share(6, 48)
-                )
-                for way in (False, True)
-            )
-            self._central[grid, patch] = central < stretched
-        return lower_resolution(model, grid, patch, self._central[grid, patch])
-
-    def cut(self, model: Encoder, shape: Shape) -> Encoder:
-        """`model` in another shape, with its least needed units removed and the rest refitted."""
-        before = pruning.widths(model.spec.layers)
-        if narrower := {
-            name: units for name, units in pruning.widths(shape.layers).items() if units < before[name]
-        }:
-            usage, rankings = self.usage(model)
-            model = pruning.cut(
-                model, {name: rankings[name].order[:n].tolist() for name, n in narrower.items()}, usage
-            )
-        return with_layers(self.lowered(model, shape.grid, shape.patch), shape.layers)
-
-    def advance(
-        self,
-        draft: Draft,
-        shape: Shape,
-        steps: int,
-        stop: Callable[[int], bool],
-        compute: float | None = None,
-    ) -> Draft:
-        """With `compute`, the model gets gates, and they learn to keep to that."""
-        return_free_memory()
-        model, lesson = self.cut(draft.model, shape), len(draft.rounds)
-        if compute:
-            allowance, sample = gating.Allowance(self.job.encoder.spec, compute), self._gate_sample(48)
-            with self._autocast():
-                model = gating.with_first_thresholds(gating.with_open_gates(model), sample, allowance)
-            model, taken = self._tutor.recover(model, steps, lesson, stop, allowance)
-            with self._autocast():
-                model = gating.without_idle_gates(gating.held_to(model, sample, allowance), sample)
-        else:
-            model, taken = self._tutor.recover(model, steps, lesson, stop)
-        return Draft(model, (*draft.rounds, Round(shape, steps, taken, compute)))
-
-    def _gate_sample(self, most: int) -> list[Batch]:
-        return list(self._batches(0, self._share(2, most)))
-
-    def finish(self, draft: Draft, plan: Plan) -> Encoder:
-        model = draft.model if plan.rounds else skip_unused(draft.model)
-        if plan.compute:
-            allowance = gating.Allowance(self.job.encoder.spec, plan.compute)
-            with self._autocast():
-                model = gating.held_to(model, self._gate_sample(128), allowance)
-        return self.quantise(model) if plan.int8 else model
-
-    def quantise(self, model: Encoder) -> Encoder:
-        return_free_memory()
-        calibration, trial = self._share(3, 192), self._share(20, 24)
-        divergence = self._harm(model, trial)
-        batches = self._batches(0, calibration), self._batches(calibration, trial)
-        # With every gate open, each layer sees all that it ever can.
-        plain = model.changed(gates=())
-        quantised = quantization.quantise(plain, self._probe(plain), *batches, divergence)
-        return model.changed(quantised.state_dict(), int8=quantised.spec.int8)
-
-    def program(self, model: Encoder) -> Program:
-        return_free_memory()
-        return Program(model, self.job.search.pool.batch([0, 1]))
-
-    def start(self, model: Encoder, runtime: Runtime) -> Runner:
-        return self.program(model).start(runtime, self.job.workload)
-
-    def milliseconds(self, *runners: Runner) -> list[float]:
-        """Each is timed in turns with the teacher, so that times taken minutes apart can be compared."""
-        everyone = dict(enumerate((self.job.baseline.teacher, *runners)))
-        anchor, *times = time_in_turns(everyone, self._timing_batches, self._turns).values()
-        return [self.job.baseline.teacher_ms * float(np.median(ms / anchor)) for ms in times]
-
-    def mean_milliseconds(self, runner: Runner) -> float:
-        """Likewise for an adaptive model, over many inputs."""
-        job, batches = self.job, timing_batches(self.job.search.pool, self.job.workload)
-        times = time_in_turns(
-            {0: job.baseline.teacher, 1: runner}, self._timing_batches, self._turns, {1: batches}
-        )
-        return job.baseline.teacher_ms * float(times[1].mean() / np.median(times[0]))
+        return float(self.metric.divergence(self.outputs(module, sample.pool), sample.outputs))

@@ -1,4 +1,4 @@
-"""Lever: gates, by which each input decides what it needs."""
+"""Training gates by which each input skips tokens, heads and sublayers, after AdaViT (Meng et al.)."""
 
 import math
 from collections.abc import Sequence
@@ -8,24 +8,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lissom.compress.compressor import Compressor, Step, Stop, TrainingStep
+from lissom.compress.distillation import Distiller, Student, StudentOutput
 from lissom.compress.token_reduction import MAX_STRENGTH, Schedule, with_counts
 from lissom.data.batch import Batch
 from lissom.nn import Encoder, EncoderSpec, GateSpec
 from lissom.nn.gates.policy import TokenGate
-from lissom.nn.gates.skipping import Visit
+from lissom.nn.gates.skipping import Masking, Visit
 from lissom.nn.packing import HIDDEN
 from lissom.nn.work import Use, relative_work
 
 # The logit of a gate that starts open: noise closes it now and then, which shows what closing costs.
 _OPEN = 5.0
 _BUDGET_WEIGHT = 10.0
-# Closing ranks takes time of its own, so tokens decide before every other block.
+# Compacting the tokens takes time of its own, so tokens decide before every other block.
 _STRIDE = 2
 
 
 @dataclass(frozen=True)
-class Allowance:
-    """On average, an input may take this `share` of the multiply-adds of the `original`."""
+class ComputeTarget:
+    """The mean `share` of the multiply-adds of the `original` that gates are trained to use."""
 
     original: EncoderSpec
     share: float
@@ -53,7 +55,7 @@ def learning_rates(model: Encoder) -> dict[str, float]:
 
 @torch.no_grad()
 def with_open_gates(model: Encoder) -> Encoder:
-    """The same answers, from a model that can learn to skip. Its first block is always used whole."""
+    """Adds gates that start open, so the answers stay the same. The first block gets none."""
     spec, own, weights, gates = model.spec, model.state_dict(), dict[str, Tensor](), list[GateSpec]()
     for index, layer in enumerate(spec.layers):
         reads = any(later.heads for later in spec.layers[index + 1 :]) or not spec.head.reads_only_class
@@ -84,12 +86,12 @@ def with_open_gates(model: Encoder) -> Encoder:
 
 
 @torch.no_grad()
-def mean_work(model: Encoder, batches: Sequence[Batch], allowance: Allowance) -> float:
-    return float(torch.cat([allowance.work(model.spec, model.visit(batch)[1]) for batch in batches]).mean())
+def mean_work(model: Encoder, batches: Sequence[Batch], target: ComputeTarget) -> float:
+    return float(torch.cat([target.work(model.spec, model.visit(batch)[1]) for batch in batches]).mean())
 
 
-def _scheduled_counts(spec: EncoderSpec, allowance: Allowance) -> list[int]:
-    """The patches for each block to read, on the mildest fixed schedule that keeps to the allowance."""
+def _scheduled_counts(spec: EncoderSpec, target: ComputeTarget) -> list[int]:
+    """The patches for each block to read, on the mildest fixed schedule that keeps to the target."""
     plain, patches = replace(spec, gates=()), spec.stem.patches
     length = torch.tensor([float(spec.stem.prefix + patches)])
     for strength in np.linspace(0.05, MAX_STRENGTH, 60):
@@ -100,15 +102,15 @@ def _scheduled_counts(spec: EncoderSpec, allowance: Allowance) -> list[int]:
         fixed = replace(plain, layers=with_counts(plain, leaving, merge=True))
         use = Use.fixed(fixed, length)
         use = use._replace(read=torch.tensor([counts]) + float(spec.stem.prefix))
-        if float(relative_work(fixed, use, allowance.original)) <= allowance.share:
+        if float(relative_work(fixed, use, target.original)) <= target.share:
             break
     return counts
 
 
 @torch.no_grad()
-def with_first_thresholds(model: Encoder, batches: Sequence[Batch], allowance: Allowance) -> Encoder:
+def with_first_thresholds(model: Encoder, batches: Sequence[Batch], target: ComputeTarget) -> Encoder:
     """Each token gate in turn is set to keep, on average, what a fixed schedule would."""
-    model, counts, before = model.clone(), _scheduled_counts(model.spec, allowance), model.spec.stem.patches
+    model, counts, before = model.clone(), _scheduled_counts(model.spec, target), model.spec.stem.patches
     for policy, count in zip(model.policies, counts, strict=True):
         if isinstance(gate := policy.tokens, TokenGate):
             seen: list[Tensor] = []
@@ -133,14 +135,11 @@ def _shifted(model: Encoder, shift: float) -> Encoder:
     return model.changed(biases)
 
 
-def held_to(model: Encoder, batches: Sequence[Batch], allowance: Allowance) -> Encoder:
-    """Training leaves the mean work near the allowance, and with noise.
-
-    This finds the shift that meets it.
-    """
+def held_to(model: Encoder, batches: Sequence[Batch], target: ComputeTarget) -> Encoder:
+    """The model with all gate logits shifted so that its mean work meets the target."""
     low, high, shift, step = -math.inf, math.inf, 0.0, 1.0
     for _ in range(14):
-        excess = mean_work(_shifted(model, shift), batches, allowance) - allowance.share
+        excess = mean_work(_shifted(model, shift), batches, target) - target.share
         if abs(excess) < 0.003:
             break
         low, high = (low, shift) if excess > 0 else (shift, high)
@@ -151,7 +150,7 @@ def held_to(model: Encoder, batches: Sequence[Batch], allowance: Allowance) -> E
 
 @torch.no_grad()
 def without_idle_gates(model: Encoder, batches: Sequence[Batch], rarely: float = 0.02) -> Encoder:
-    """A gate that is hardly ever closed takes more time than it saves."""
+    """Removes the gates that hardly ever close, which take more time than they save."""
     visits, gates = [model.visit(batch)[1] for batch in batches], []
     for seen in zip(*visits, strict=True):
 
@@ -164,3 +163,54 @@ def without_idle_gates(model: Encoder, batches: Sequence[Batch], rarely: float =
             GateSpec(closes([one.heads for one in seen]), closes([one.mlp for one in seen]), closes([*kept]))
         )
     return model.changed(gates=tuple(gates))
+
+
+class GatedStudent(Student):
+    """An encoder whose gates are trained too, with a penalty for missing the `target`."""
+
+    def __init__(self, model: Encoder, target: ComputeTarget, seed: int) -> None:
+        super().__init__(model)
+        self.encoder.policies.requires_grad_(True)
+        self._target, self._noise = target, torch.Generator().manual_seed(seed)
+
+    def own_rates(self) -> dict[str, float]:
+        return learning_rates(self.encoder)
+
+    def forward(self, **inputs: Tensor) -> StudentOutput:
+        features, visits = self.encoder.visit(inputs, Masking(), self._noise)
+        return StudentOutput(features, self._target.loss(self._target.work(self.encoder.spec, visits)))
+
+
+def _sample(compressor: Compressor, most: int) -> list[Batch]:
+    return list(compressor.batches(0, compressor.sample_size(2, most)))
+
+
+@dataclass(frozen=True)
+class TrainGates(TrainingStep):
+    """Adds gates, and trains them to use this share of the original's multiply-adds."""
+
+    compute: float = 1
+
+    def train(self, compressor: Compressor, module: Encoder, views: int, stop: Stop) -> tuple[Encoder, int]:
+        target, sample = (
+            ComputeTarget(compressor.original.encoder.spec, self.compute),
+            _sample(compressor, 48),
+        )
+        with compressor.autocast():
+            module = with_first_thresholds(with_open_gates(module), sample, target)
+        student = GatedStudent(module, target, compressor.seed + (views << 32))
+        module, taken = Distiller.of(compressor).distill(student, self.steps, views, stop)
+        with compressor.autocast():
+            return without_idle_gates(held_to(module, sample, target), sample), taken
+
+
+@dataclass(frozen=True)
+class ShiftGates(Step):
+    """Moves all gates' thresholds alike, until they use this share of the original's multiply-adds."""
+
+    compute: float
+
+    def apply(self, compressor: Compressor, module: Encoder) -> Encoder:
+        target = ComputeTarget(compressor.original.encoder.spec, self.compute)
+        with compressor.autocast():
+            return held_to(module, _sample(compressor, 128), target)

@@ -1,4 +1,4 @@
-"""Levers on width: remove heads, neurons, whole sublayers and classes."""
+"""Structured pruning of heads, neurons, sublayers and classes, with a least-squares refit as in OSSCAR."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lissom.models.anatomy import of_encoder
 from lissom.models.importance import Usage
-from lissom.nn import DenseSpec, Encoder, LayerSpec
+from lissom.nn import DenseSpec, Encoder, EncoderSpec, LayerSpec
+from lissom.training.ridge import solve_ridge
 
 _RIDGE = 0.05
 _LEAST_RIDGE = 1e-4  # well above the rounding of fp32
@@ -47,6 +48,11 @@ def with_widths(layers: Sequence[LayerSpec], units: Sequence[int]) -> tuple[Laye
     )
 
 
+def with_units(spec: EncoderSpec, counts: Mapping[str, int]) -> EncoderSpec:
+    """The spec with this many units in the sublayers that are named."""
+    return replace(spec, layers=with_widths(spec.layers, list((widths(spec.layers) | dict(counts)).values())))
+
+
 def rank(usage: Usage) -> Ranking:
     fisher = usage.fisher.double().numpy()
     if len(fisher) != len(usage.pull):  # heads
@@ -73,8 +79,8 @@ def refit(weight: Tensor, bias: Tensor, gram: Tensor, channels: Tensor) -> tuple
         covariance = gram[channels, :-1].div_(rows).addr_(mean[channels], mean, alpha=-1)
         own = covariance[:, channels]
         # Solving for the change, with a ridge, leaves the old weights wherever the sample says nothing.
-        own.diagonal().add_(max(_RIDGE * len(channels) / rows, _LEAST_RIDGE) * own.diagonal().mean() + 1e-20)
-        kept = kept + torch.linalg.solve(own, covariance[:, removed] @ weight[:, removed].T).T
+        ridge = max(_RIDGE * len(channels) / rows, _LEAST_RIDGE) * own.diagonal().mean() + 1e-20
+        kept = kept + solve_ridge(own, covariance[:, removed] @ weight[:, removed].T, ridge).T
     return kept.contiguous(), (bias + weight @ mean - kept @ mean[channels]).float()
 
 

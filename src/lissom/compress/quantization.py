@@ -1,4 +1,4 @@
-"""Lever: int8, with the layers that it would harm most left in float."""
+"""Static int8 for an encoder, smoothed as in SmoothQuant, with the most sensitive layers left in float."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from lissom.compress.compressor import Compressor, Step
 from lissom.data.batch import Batch, batch_size
 from lissom.models.hooks import watching
 from lissom.models.importance import FisherSample, sensitivities
 from lissom.nn import Encoder, Int8Linear
-from lissom.runtime.workload import has_fast_bf16
+from lissom.runtime.workload import has_fast_bf16, return_free_memory
 
 _SMOOTHINGS = (0.0, 0.25, 0.5)
 # Other levers buy a hundredth of the time for about this many hundredths of the divergence.
@@ -20,7 +21,7 @@ _EXCHANGE_RATE = 4.0
 
 @dataclass(frozen=True)
 class Range:
-    """Of each input channel of one layer."""
+    """The range and the sum of each input channel of one layer."""
 
     low: Tensor
     high: Tensor
@@ -54,7 +55,7 @@ def _with_layers(model: Encoder, layers: Mapping[str, Int8Linear]) -> Encoder:
 
 
 def _changes(layer: nn.Linear, options: list[Int8Linear], x: Tensor, gradient: Tensor) -> list[Tensor]:
-    """What each option does to the probe (B, N), from the layer's input `x` and the `gradient` at its output.
+    """Each option's change (B, N) to the Fisher sample, from the input `x` and the output's `gradient`.
 
     The errors of the inputs and of the weights are taken apart, so bf16 is precise enough for each.
     """
@@ -71,7 +72,7 @@ def _changes(layer: nn.Linear, options: list[Int8Linear], x: Tensor, gradient: T
 @torch.no_grad()
 def quantise(
     model: Encoder,
-    probe: FisherSample,
+    fisher_sample: FisherSample,
     calibration: Iterable[Batch],
     trial: Iterable[Batch],
     divergence: float = 0.0,
@@ -90,14 +91,14 @@ def quantise(
 
     with watching(layers, widen):
         for batch in calibration:
-            probe(batch)
+            fisher_sample(batch)
 
     options = {name: [ranges[name].quantise(layer, s) for s in _SMOOTHINGS] for name, layer in layers.items()}
     harms: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(_SMOOTHINGS), device=model.device))
     inputs = 0
     for batch in trial:
         inputs += batch_size(batch)
-        for name, x, gradient in sensitivities(layers, probe, batch):
+        for name, x, gradient in sensitivities(layers, fisher_sample, batch):
             changes = _changes(layers[name], options[name], x, gradient)
             harms[name] += torch.stack(changes).square().sum((1, 2))
 
@@ -116,3 +117,21 @@ def quantise_for_timing(model: Encoder) -> Encoder:
         return Int8Linear.from_float(layer, -reach, reach, 0 * reach, _SMOOTHINGS[1])
 
     return _with_layers(model, {name: guess(layer) for name, layer in _linear_layers(model).items()})
+
+
+@dataclass(frozen=True)
+class Quantize(Step):
+    """Calibrates an encoder's linear layers on training inputs, and rounds those that bear it."""
+
+    cuts = False
+
+    def apply(self, compressor: Compressor, module: Encoder) -> Encoder:
+        return_free_memory()
+        calibration, trial = compressor.sample_size(3, 192), compressor.sample_size(20, 24)
+        batches = compressor.batches(0, calibration), compressor.batches(calibration, trial)
+        # With every gate open, each layer sees all that it ever can.
+        plain = module.changed(gates=())
+        quantised = quantise(
+            plain, compressor.fisher_sample(plain), *batches, compressor.divergence(module, trial)
+        )
+        return module.changed(quantised.state_dict(), int8=quantised.spec.int8)

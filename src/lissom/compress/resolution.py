@@ -1,4 +1,4 @@
-"""Lever: see the image at a lower resolution, and perhaps only its middle."""
+"""Lowers an encoder's resolution with larger patches, perhaps over only the middle of the image."""
 
 import math
 from dataclasses import replace

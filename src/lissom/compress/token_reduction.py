@@ -1,4 +1,4 @@
-"""Levers on tokens: keep fewer in each layer, pool the grid, and skip those that no output needs."""
+"""Token reduction schedules: keep fewer in each layer, pool the grid, and skip what no output needs."""
 
 import math
 from collections.abc import Sequence

@@ -34,6 +34,6 @@ def _looks_like_a_path(text: str) -> bool:
         return True
     if len(parts) > 1 and os.path.isdir(parts[0]) and (are_names or has_suffix):  # noqa: PTH112
         return True
-    # A slip in the name of something that is here.
+    # A typo in the name of something that is here.
     here = [path.name for path in Path().glob("*") if has_suffix or path.is_dir()]
     return (are_names or has_suffix) and bool(get_close_matches(parts[0], here, cutoff=0.9))

@@ -46,6 +46,22 @@ def assign(strata: np.ndarray, ease: np.ndarray, pattern: tuple[int, ...], seed:
     return splits
 
 
+def three_ways(
+    strata: np.ndarray, period: int, needs_check: bool, seed: int, ease: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows for training, for the search and for the final check. The last two each get one in `period`.
+
+    If the user has set inputs aside for the check, it gets none of these.
+    """
+    pattern = (*[CHECK] * needs_check, TRAIN, SEARCH, *[TRAIN] * (period - 3))
+    assigned = assign(strata, np.zeros(len(strata)) if ease is None else ease, pattern, seed)
+    return (
+        np.flatnonzero(assigned == TRAIN),
+        np.flatnonzero(assigned == SEARCH),
+        np.flatnonzero(assigned == CHECK),
+    )
+
+
 def balanced_weights(strata: np.ndarray) -> np.ndarray:
     """Chances (N,) that lift rare strata half-way, on a log scale, to the common ones."""
     _, inverse, counts = np.unique(strata, return_inverse=True, return_counts=True)

@@ -20,6 +20,9 @@ class TensorPreprocessing:
 
     chunk: ClassVar = 64
 
+    def __bool__(self) -> bool:
+        return bool(self.shape)
+
     @classmethod
     def like(cls, inputs: torch.Tensor) -> Self:
         return cls(tuple(inputs.shape[1:]), "float32" if inputs.is_floating_point() else "int64")
@@ -51,3 +54,7 @@ class TensorPreprocessing:
                 f"give {self.dtype} of shape {self.shape}"
             )
         return {"pixel_values": inputs.to(getattr(torch, self.dtype))}
+
+
+# That of a module which says nothing about its inputs. It alone is false.
+UNSTATED = TensorPreprocessing(())

@@ -7,7 +7,7 @@ import pandas as pd
 
 from lissom.data.pool import nothing_readable, windows
 from lissom.data.sources import Example
-from lissom.runtime.model import Model
+from lissom.runtime.serving import ServedModel
 from lissom.runtime.stage_use import Decided
 
 
@@ -31,7 +31,9 @@ def _layer_rows(decided: Decided, rows: np.ndarray, prefix: int) -> list[pd.Data
     return tables
 
 
-def tabulate(model: Model, examples: Sequence[Example]) -> tuple[pd.DataFrame, pd.DataFrame, dict[str, str]]:
+def tabulate(
+    model: ServedModel, examples: Sequence[Example]
+) -> tuple[pd.DataFrame, pd.DataFrame, dict[str, str]]:
     """A row for each layer that each input reached; one for each input; and why any could not be read."""
     own, workload, prefix = model.preprocessing, model.workload, model.encoders[-1].spec.stem.prefix
     layers, inputs, unreadable = list[pd.DataFrame](), list[pd.DataFrame](), dict[str, str]()

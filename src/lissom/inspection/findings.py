@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from lissom.inspection.differences import SIGNIFICANCE
-from lissom.inspection.records import PROBE, Finding, Tables
+from lissom.inspection.records import REPEATED_TOKENS, Finding, Tables
 
 _TEXT_ROLES = {
     "induction": "copies what followed the last occurrence of a token",
@@ -46,7 +46,11 @@ def _roles(heads: pd.DataFrame, text: bool) -> Iterator[Finding]:
         if len(own := heads[heads["role"] == role]):
             best, others = _best(own, role), f"; {len(own)} heads have this role" * (len(own) > 1)
             finding = _about_head(best, f"{does}: score {best[role]:.2f}{others}", role)
-            yield replace(finding, dataset=PROBE) if role in ("induction", "duplicate_token") else finding
+            yield (
+                replace(finding, dataset=REPEATED_TOKENS)
+                if role in ("induction", "duplicate_token")
+                else finding
+            )
 
 
 def _importance(heads: pd.DataFrame) -> Iterator[Finding]:

@@ -61,11 +61,11 @@ def harm_for(subject: Subject, batches: list[Batch]) -> Divergence:
 def estimate_importance(subject: Subject, harm: Divergence, batches: list[Batch], seed: int) -> Scores:
     generator = torch.Generator().manual_seed(seed)
 
-    def probe(batch: Batch) -> Tensor:
-        return harm.probe(subject.outputs(batch), generator)
+    def fisher_sample(batch: Batch) -> Tensor:
+        return harm.fisher_sample(subject.outputs(batch), generator)
 
     sublayers = {str(layer): heads.sublayer for layer, heads in subject.layers.items()}
-    usage = measure_usage(sublayers, probe, batches * -(-_FEWEST_PROBES // len(batches)), gram=False)
+    usage = measure_usage(sublayers, fisher_sample, batches * -(-_FEWEST_PROBES // len(batches)), gram=False)
     return {int(layer): {"importance": one.fisher.numpy()} for layer, one in usage.items()}
 
 

@@ -37,7 +37,7 @@ MEANINGS = {
     "texture": "Correlation with each patch's spread of brightness",
     "foreground": "Correlation with the first principal component of the patch features",
 }
-PROBE = "Repeated random tokens"
+REPEATED_TOKENS = "Repeated random tokens"
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from lissom.inspection import experts, heads
 from lissom.inspection.dataset import Dataset, Observation, observe
 from lissom.inspection.records import Tables
 from lissom.inspection.subject import Subject
-from lissom.inspection.text_heads import probe_copying
+from lissom.inspection.text_heads import copying_scores
 from lissom.models.language import is_offloaded
 from lissom.runtime.workload import Workload
 from lissom.training.processes import ProcessGroup
@@ -45,7 +45,7 @@ class Study:
                 raise nothing_readable(
                     {seen.dataset.examples[row].name: why for row, why in seen.unreadable.items()}
                 )
-        probed = [probe_copying(subject, self.seed)] if self.attention and subject.is_text else []
+        probed = [copying_scores(subject, self.seed)] if self.attention and subject.is_text else []
         for seen in observations:
             own = (
                 heads.head_tables(subject, seen, [*probed, *self._importance(seen)]) if self.attention else {}

@@ -1,4 +1,4 @@
-"""A model under observation, whether an encoder or a decoder."""
+"""A model's attention layers and mixtures, as `inspect` observes them in an encoder or a decoder."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from lissom.data.batch import Batch
 from lissom.data.pool import Preprocessing
-from lissom.models.anatomy import Anatomy, Sublayer, Upstream
+from lissom.models.anatomy import Anatomy, Sublayer
 from lissom.models.families.decoder import Decoder, Mixture
+from lissom.models.model import Model
 from lissom.nn import Encoder, EncoderSpec
 
 
@@ -36,7 +37,14 @@ class Subject:
     mixtures: dict[int, Mixture] = field(default_factory=dict)
 
     @classmethod
-    def of_encoder(cls, anatomy: Anatomy, preprocessing: Preprocessing) -> "Subject":
+    def of(cls, model: Model) -> "Subject":
+        if model.decoder:
+            return cls._of_decoder(model.decoder, model.preprocessing)
+        assert model.anatomy
+        return cls._of_encoder(model.anatomy, model.preprocessing)
+
+    @classmethod
+    def _of_encoder(cls, anatomy: Anatomy, preprocessing: Preprocessing) -> "Subject":
         model, layers = anatomy.model, {}
         for index in range(len(anatomy.spec.layers)):
             if sublayer := anatomy.sublayers.get(name := f"blocks.{index}.attention"):
@@ -48,12 +56,12 @@ class Subject:
                 )
 
         def outputs(batch: Batch) -> Tensor:
-            return Upstream(anatomy)(**batch).float()
+            return anatomy.module(**batch).float()
 
         return cls(model, preprocessing, layers, outputs, outputs, anatomy.spec, anatomy.class_token)
 
     @classmethod
-    def of_decoder(cls, decoder: Decoder, preprocessing: Preprocessing) -> "Subject":
+    def _of_decoder(cls, decoder: Decoder, preprocessing: Preprocessing) -> "Subject":
         layers = {
             index: Heads(layer.attention, [*range(layer.attention.units)], layer.attention.norm, layer.window)
             for index, layer in enumerate(decoder.layers)

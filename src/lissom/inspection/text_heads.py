@@ -119,7 +119,7 @@ def repeated_tokens(
 
 
 @torch.no_grad()
-def probe_copying(subject: Subject, seed: int) -> dict[int, dict[str, np.ndarray]]:
+def copying_scores(subject: Subject, seed: int) -> dict[int, dict[str, np.ndarray]]:
     """How much each head (H,) attends, from a repeated token, to its first use and to what followed that."""
     assert isinstance(subject.preprocessing, TextPreprocessing)
     ids, start, period = repeated_tokens(subject.preprocessing, PROBE_TEXTS, PROBE_PERIOD, seed)

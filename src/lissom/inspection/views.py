@@ -10,7 +10,7 @@ from lissom.data.texts import TextPreprocessing
 from lissom.errors import OptionError
 from lissom.inspection.dataset import Observation
 from lissom.inspection.maps import Kept, LayerMaps, Maps, image_maps, text_maps
-from lissom.inspection.records import PROBE
+from lissom.inspection.records import REPEATED_TOKENS
 from lissom.inspection.subject import Subject
 from lissom.inspection.text_heads import repeated_tokens
 
@@ -51,10 +51,10 @@ def shown_inputs(
     return [pair for pairs in zip_longest(*map(firsts, observations)) for pair in pairs if pair][:MAX_SHOWN]
 
 
-def shown_probe(subject: Subject, seed: int) -> tuple[str, Example]:
+def shown_repeats(subject: Subject, seed: int) -> tuple[str, Example]:
     assert isinstance(subject.preprocessing, TextPreprocessing)
     ids = repeated_tokens(subject.preprocessing, 1, _PROBE_PERIOD, seed)[0][0]
-    return PROBE, Example("", lambda: ids, None)
+    return REPEATED_TOKENS, Example("", lambda: ids, None)
 
 
 def for_viewing(text: TextPreprocessing) -> TextPreprocessing:

@@ -1,4 +1,4 @@
-"""Judges of outputs that end in a decision: one class, or a set of labels. Logits are (N, C)."""
+"""Metrics of outputs that end in a decision: one class, or a set of labels. Logits are (N, C)."""
 
 import math
 from collections.abc import Sequence
@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from lissom.metrics import intervals
+from lissom.metrics.divergences import binary_kl_divergence, kl_divergence
 from lissom.metrics.guards import SATURATED
 from lissom.metrics.margins import margin
 from lissom.metrics.metric import Difference, Forecast, Metric, noise_like
@@ -18,7 +18,7 @@ from lissom.results import ClassScore, Quality
 # right, the fewer changes can be gains. It counts for as much as _PRIOR_CHANGES observed changes.
 _NET_LOSS = ([85, 97.5, SATURATED], [0.25, 0.6, 1])
 _PRIOR_CHANGES = 20
-# The share of clear answers that may lose half of their lead.
+# The share of clear answers that may lose half of their margin.
 _MOST_FADED = 0.03
 
 
@@ -55,6 +55,8 @@ def _scales(margins: Tensor) -> tuple[float, float]:
 
 
 class Classifier(Metric):
+    """The metric of a single-label classifier: accuracy with labels, and agreement without."""
+
     labelled_measure = "accuracy"
     power = 0.6
 
@@ -65,10 +67,9 @@ class Classifier(Metric):
         self._net_loss = float(np.interp(accuracy, *_NET_LOSS))
 
     def divergence(self, outputs: Tensor, original: Tensor) -> Tensor:
-        ours, theirs = ((side / self._temperature).log_softmax(1) for side in (outputs, original))
-        return functional.kl_div(ours, theirs, log_target=True, reduction="batchmean")
+        return kl_divergence(outputs, original, self._temperature)
 
-    def probe(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
+    def fisher_sample(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
         shares = (outputs.detach() / self._temperature).softmax(1)
         direction = shares.sqrt() * noise_like(shares, generator)
         direction = direction - shares * direction.sum(1, keepdim=True)
@@ -106,6 +107,7 @@ class Classifier(Metric):
         return _margins(original).numpy()
 
     def fades(self, outputs: Tensor, original: Tensor) -> bool:
+        """Whether too many of the original's clear answers have lost half of their margin."""
         answers = original.argmax(1)
         before, after = _margins(original), _margins(outputs, answers)
         clear = before > self._temperature
@@ -120,7 +122,7 @@ class Classifier(Metric):
 
 
 class MultiLabel(Metric):
-    """A label is given when its logit is above zero."""
+    """The metric of a multi-label head: equal label sets. A label is given if its logit is above zero."""
 
     power = 0.6
 
@@ -129,13 +131,9 @@ class MultiLabel(Metric):
         self._temperature, self._blur = _scales(margin("multi-label", original))
 
     def divergence(self, outputs: Tensor, original: Tensor) -> Tensor:
-        ours, theirs = (
-            functional.logsigmoid(torch.cat([side, -side], 1) / self._temperature)
-            for side in (outputs, original)
-        )
-        return functional.kl_div(ours, theirs, log_target=True, reduction="batchmean")
+        return binary_kl_divergence(outputs, original, self._temperature)
 
-    def probe(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
+    def fisher_sample(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
         shares = (outputs.detach() / self._temperature).sigmoid()
         return (
             (shares * (1 - shares) / 2).sqrt() * noise_like(shares, generator) * outputs

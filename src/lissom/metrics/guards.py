@@ -1,4 +1,4 @@
-"""What an average must not hide."""
+"""Guards against losing one class, and against labels that say nothing."""
 
 import math
 from collections.abc import Collection

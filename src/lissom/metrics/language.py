@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lissom.metrics.divergences import kl_divergence
 from lissom.metrics.intervals import Z
 from lissom.metrics.metric import Divergence
 from lissom.results import Estimate, Perplexity
@@ -18,13 +19,12 @@ _ABSURD = 80
 
 
 class NextToken(Divergence):
-    """By the KL divergence, in nats a token."""
+    """The KL divergence of next-token probabilities, in nats a token."""
 
     def divergence(self, outputs: Tensor, original: Tensor) -> Tensor:
-        ours, theirs = (side.flatten(0, -2).float().log_softmax(1) for side in (outputs, original))
-        return functional.kl_div(ours, theirs, log_target=True, reduction="batchmean")
+        return kl_divergence(outputs, original)
 
-    def probe(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
+    def fisher_sample(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
         """The log-likelihood of tokens drawn from the model itself."""
         logs = outputs.flatten(0, -2).float().log_softmax(1)
         chances = torch.rand(len(logs), 1, generator=generator).to(logs.device)
@@ -34,7 +34,7 @@ class NextToken(Divergence):
 
 @dataclass
 class PerplexityTally:
-    """For each text: its summed negative log-likelihood under the model and the original, and its targets."""
+    """Sums each text's negative log-likelihood under the model and the original, and its tokens."""
 
     texts: list[tuple[float, ...]] = field(default_factory=list)
     divergence: float = 0.0

@@ -1,4 +1,4 @@
-"""How sure a decision is."""
+"""The margin of a decision, by which a cascade passes inputs on."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""What it takes to metric one kind of output against the original's."""
+"""What a task must define for its outputs to be measured against the original's."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar, NamedTuple
@@ -32,12 +32,12 @@ class Divergence(ABC):
         """A smooth measure of harm, to steer and train by."""
 
     @abstractmethod
-    def probe(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
+    def fisher_sample(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
         """A random scalar whose squared change, as one row moves, is on average that row's divergence."""
 
 
 class Metric(Divergence):
-    """`labels` are (N,), negative where unknown, or None."""
+    """One task's measure of quality. `labels` are (N,), negative where unknown, or None."""
 
     measure: Measure  # without labels
     labelled_measure: ClassVar[Measure | None] = None

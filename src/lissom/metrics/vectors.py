@@ -1,4 +1,4 @@
-"""Judges of outputs that are used as numbers: embeddings (N, D), patch features (N, P, D), regressions."""
+"""Metrics of outputs that are used as numbers: embeddings (N, D), patch features (N, P, D), regressions."""
 
 import math
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ def recalls(outputs: Tensor, original: Tensor) -> np.ndarray:
 
 
 class Directions(Metric):
-    """By the mean cosine to the original."""
+    """The mean cosine to the original."""
 
     def __init__(self) -> None:
         self.measure = "cosine"
@@ -55,7 +55,7 @@ class Directions(Metric):
     def divergence(self, outputs: Tensor, original: Tensor) -> Tensor:
         return 1 - self._cosines(outputs, original).mean()
 
-    def probe(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
+    def fisher_sample(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
         vectors = outputs[0].numel() // outputs.shape[-1]
         return (functional.normalize(outputs, dim=-1) * noise_like(outputs, generator)).sum() / math.sqrt(
             2 * vectors
@@ -74,7 +74,7 @@ class Directions(Metric):
 
 
 class Embedder(Directions):
-    """With labels, by how often an input's neighbours name its class. To `keep_index`, by recall."""
+    """The metric of an embedder: cosine, neighbour accuracy with labels, or recall to `keep_index`."""
 
     labelled_measure = "neighbour accuracy"
     power = 0.8
@@ -115,7 +115,7 @@ class Embedder(Directions):
 
 
 class Regressor(Metric):
-    """By the correlation with the original's outputs (N, outputs)."""
+    """The correlation with the original's outputs (N, outputs)."""
 
     def __init__(self, original: Tensor) -> None:
         self.measure = "correlation"
@@ -125,7 +125,7 @@ class Regressor(Metric):
     def divergence(self, outputs: Tensor, original: Tensor) -> Tensor:
         return ((outputs - original) / self._spread.to(outputs.device)).square().sum(1).mean()
 
-    def probe(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
+    def fisher_sample(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
         return (outputs / self._spread.to(outputs.device) * noise_like(outputs, generator)).sum()
 
     def assess(self, outputs: Tensor, original: Tensor, labels: np.ndarray | None) -> Quality:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lissom.errors import ModelError, first_line, some
 from lissom.models import from_timm, parity
-from lissom.models.foreign import tensor_of
+from lissom.models.adapted import tensor_of
 from lissom.models.hub import Place
 from lissom.models.weights import Weights, content_of
 

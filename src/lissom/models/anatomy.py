@@ -7,11 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from lissom.errors import OptionError
+from lissom.models.adapted import Adapted, Reading
 from lissom.nn import Encoder, EncoderSpec, HeadSpec
 from lissom.nn.block import Attention, Mlp
-
-# (upstream model, the tensors that it takes) -> one tensor
-Reading = Callable[..., Tensor]
 
 
 def matrix_of(layer: Any) -> Tensor:
@@ -52,6 +50,11 @@ class Anatomy:
     unused: tuple[str, ...] = ()  # parts of the names of tensors that no output depends on
     class_token: bool = False  # whether the first token of an image is one
 
+    @property
+    def module(self) -> nn.Module:
+        """The model behind the signature of lissom's encoder."""
+        return self.model if isinstance(self.model, Encoder) else Adapted(self.model, self.outputs)
+
     def giving_tokens(self) -> "Anatomy":
         """The same model, read at its patch features."""
         spec = self.spec
@@ -64,18 +67,6 @@ class Anatomy:
         norm: Any = "before" if spec.head.norm == "before" else "none"
         head = HeadSpec("tokens", ("tokens",), norm, grid=spec.grids[-1])
         return replace(self, spec=replace(spec, head=head), outputs=self.patches)
-
-
-class Upstream(nn.Module):
-    """A model behind the signature of lissom's encoder, perhaps limited to some of its outputs."""
-
-    def __init__(self, anatomy: Anatomy, only: list[int] | None = None) -> None:
-        super().__init__()
-        self.model, self.read, self.only = anatomy.model, anatomy.outputs, only
-
-    def forward(self, **inputs: Tensor) -> Tensor:
-        outputs = self.read(self.model, **inputs)
-        return outputs if self.only is None else outputs[:, self.only]
 
 
 def of_encoder(encoder: Encoder) -> Anatomy:

@@ -1,6 +1,6 @@
 """From an upstream model to lissom's own encoder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -43,9 +43,9 @@ MAX_PARAMETERS = 500_000_000
 
 def unsupported(kind: str) -> ModelError:
     return UnsupportedError(
-        f"{kind} is not supported; lissom takes classifiers and embedders of ViT, DeiT, DINOv2, Swin, BERT, "
-        "DistilBERT, RoBERTa, XLM-RoBERTa and MPNet, the image towers of CLIP and SigLIP, and the "
-        f"language models {', '.join(decoder.TITLES.values())}"
+        f"lissom has no anatomy for {kind}, so it cannot be inspected; it has one for ViT, DeiT, "
+        "DINOv2, Swin, BERT, DistilBERT, RoBERTa, XLM-RoBERTa and MPNet, the image towers of CLIP and "
+        f"SigLIP, and the language models {', '.join(decoder.TITLES.values())}"
     )
 
 
@@ -78,14 +78,18 @@ def _weights(anatomy: Anatomy) -> dict[str, Tensor]:
     return weights
 
 
+def refuse_too_large(tensors: Iterable[Tensor]) -> None:
+    if sum(tensor.numel() for tensor in tensors) > MAX_PARAMETERS:
+        raise ModelError(f"the model is over the limit of {MAX_PARAMETERS:,} parameters; use a smaller one")
+
+
 def convert(anatomy: Anatomy) -> Encoder:
     """An encoder that computes what the model does. The model must be in fp32, and want gradients."""
     if isinstance(anatomy.model, Encoder):
         return anatomy.model.dequantised().clone()
     named = anatomy.model.named_parameters()
     tensors = {name: tensor for name, tensor in named if not any(part in name for part in anatomy.unused)}
-    if sum(tensor.numel() for tensor in tensors.values()) > MAX_PARAMETERS:
-        raise ModelError(f"the model is over the limit of {MAX_PARAMETERS:,} parameters; use a smaller one")
+    refuse_too_large(tensors.values())
     with torch.enable_grad():
         weights = _weights(anatomy)
         # A tensor that the new weights do not depend on is one that the family's table does not know.

@@ -45,8 +45,8 @@ def quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def refuse_unsupported(source: Checkpoint, any_head: bool) -> None:
-    """Refuses, before the long download, an architecture that lissom has no anatomy for."""
+def refuse_unsupported(source: Checkpoint, any_head: bool, needs_anatomy: bool) -> None:
+    """Refuses, before the long download, a head that lissom cannot serve, or a family that has no table."""
     kind = source.class_name
     if is_decoder(source.config.get("model_type"), kind) and not source.embeds:
         raise ModelError(
@@ -54,9 +54,13 @@ def refuse_unsupported(source: Checkpoint, any_head: bool) -> None:
             "run it with transformers' AutoModelForCausalLM"
         )
     body = kind.partition("For")[0].removesuffix("Model") + "Model"
-    if body in TEXT_BODIES and (kind == body or any_head or source.embeds):
-        return
-    if source.embeds or f"transformers.{kind}" not in FAMILIES:
+    has_table = f"transformers.{kind}" in FAMILIES and not source.embeds
+    is_bare = kind == body and not kind.endswith("HeadModel")
+    if not (has_table or is_bare or kind.endswith(CLASSIFIERS) or source.embeds or any_head):
+        raise ModelError(
+            f"{kind} is not supported; lissom takes classifiers and embedders of photos or texts"
+        )
+    if needs_anatomy and not (has_table or (body in TEXT_BODIES and (is_bare or any_head or source.embeds))):
         raise unsupported(kind)
 
 

@@ -29,7 +29,7 @@ class Usage:
 
 
 def sensitivities(
-    layers: Mapping[str, nn.Module], probe: FisherSample, batch: Batch, at_input: bool = False
+    layers: Mapping[str, nn.Module], fisher_sample: FisherSample, batch: Batch, at_input: bool = False
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
     """For each linear layer: its name, its input (B, N, in), and the gradient (B, N, out) at its output.
 
@@ -37,7 +37,7 @@ def sensitivities(
     """
     seen: dict[str, tuple[Tensor, Tensor]] = {}
     with torch.enable_grad(), watching(layers, lambda name, x, y: seen.update({name: (x, y)})):
-        total = probe(batch)
+        total = fisher_sample(batch)
     places = [x if at_input else output for x, output in seen.values()]
     gradients = torch.autograd.grad(total, places, materialize_grads=True)
     for (name, (x, _)), gradient in zip(seen.items(), gradients, strict=True):
@@ -55,14 +55,17 @@ def _gram(rows: Tensor) -> Tensor:
 
 
 def measure_usage(
-    sublayers: Mapping[str, Sublayer], probe: FisherSample, batches: Iterable[Batch], gram: bool = True
+    sublayers: Mapping[str, Sublayer],
+    fisher_sample: FisherSample,
+    batches: Iterable[Batch],
+    gram: bool = True,
 ) -> dict[str, Usage]:
     """Streams over the batches. Gradients are squared for each input: their mean is zero before a cut."""
     sums: dict[str, dict[str, Tensor]] = defaultdict(lambda: defaultdict(lambda: torch.tensor(0.0)))
     layers, inputs = {name: sublayer.down for name, sublayer in sublayers.items()}, 0
     for batch in batches:
         inputs += batch_size(batch)
-        for name, x, pull in sensitivities(layers, probe, batch, at_input=True):
+        for name, x, pull in sensitivities(layers, fisher_sample, batch, at_input=True):
             by_unit = (x * pull).sum(1).unflatten(1, (-1, sublayers[name].unit_width)).sum(2)
             total = sums[name]
             total["fisher"] = total["fisher"] + by_unit.square().sum(0)

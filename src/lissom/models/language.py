@@ -13,9 +13,11 @@ from torch import nn
 from lissom.data.documents import DocumentPreprocessing
 from lissom.errors import OptionError
 from lissom.models import adapters
+from lissom.models.adapted import Adapted
 from lissom.models.checkpoint import Checkpoint, quantised
 from lissom.models.families.decoder import Decoder, is_decoder
 from lissom.models.hub import Place, reading
+from lissom.models.model import Model
 from lissom.models.sharing import sharing_tensors
 
 DEFAULT_MAX_LENGTH = 1024
@@ -129,6 +131,15 @@ class LanguageModel:
         _refuse_quantised(model)
         return Decoder(model.eval())
 
+    def as_model(self, decoder: Decoder, documents: DocumentPreprocessing) -> Model:
+        module = Adapted(decoder.model, last_hidden_state)
+        return Model(module, self.name, self.revision, documents, decoder=decoder, tokenizer=self.tokenizer)
+
+
+def last_hidden_state(model: nn.Module, **batch: torch.Tensor) -> torch.Tensor:
+    """(B, L, D), which is far smaller to keep than the logits."""
+    return Decoder(model).hidden(batch)
+
 
 def save(decoder: Decoder, tokenizer: Any, folder: Path, dtype: torch.dtype) -> None:
     """As a stock checkpoint, whose weights have this type."""
@@ -139,6 +150,13 @@ def save(decoder: Decoder, tokenizer: Any, folder: Path, dtype: torch.dtype) -> 
         (model if model.dtype == dtype else model.to(dtype)).save_pretrained(folder)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder, save_jinja_files=not isinstance(tokenizer.chat_template, dict))
+
+
+def reopened(folder: Path, dtype: torch.dtype, device: str) -> Decoder:
+    """A checkpoint that `save` wrote."""
+    saved = LanguageModel.find(folder)
+    assert saved
+    return saved.open(dtype, device)
 
 
 @torch.no_grad()

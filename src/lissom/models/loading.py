@@ -1,4 +1,4 @@
-"""From whatever the user calls a MODEL to a module with its preprocessing, and then to its anatomy.
+"""The one loader: from whatever the user calls a MODEL to a `Model`.
 
 transformers takes seconds to import, which users of timm are spared: hence the imports within functions.
 """
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -16,18 +16,34 @@ from torch import nn
 from lissom.data.images import ImagePreprocessing
 from lissom.data.labels import Classes
 from lissom.data.pool import Preprocessing
-from lissom.errors import ModelError, OptionError
+from lissom.data.tensors import UNSTATED
+from lissom.data.texts import TextPreprocessing
+from lissom.errors import ModelError, OptionError, UnsupportedError
 from lissom.models import adapters, from_timm, sentence
+from lissom.models.adapted import Adapted
 from lissom.models.checkpoint import Checkpoint, not_an_embedder, quantised
-from lissom.models.convert import FAMILIES, TEXT_BODIES, anatomy_of, lineage, unsupported
+from lissom.models.convert import (
+    FAMILIES,
+    TEXT_BODIES,
+    anatomy_of,
+    convert,
+    lineage,
+    refuse_too_large,
+    unsupported,
+)
 from lissom.models.families import parts
-from lissom.models.foreign import Foreign
+from lissom.models.families.bert import SentenceModel
 from lissom.models.hub import MODULES_FILE, Place, reading
-from lissom.models.model import Original
+from lissom.models.language import LanguageModel
+from lissom.models.model import Model, Signature
+from lissom.models.parity import check_parity
 from lissom.models.sharing import copied, sharing_tensors
 from lissom.models.weights import read_weights
-from lissom.nn import PatchSpec
-from lissom.results import Task
+from lissom.nn import Encoder, PatchSpec
+
+
+class _Mismatch(ModelError):
+    """The model cannot take what its own preprocessing makes, with an anatomy or without."""
 
 
 @dataclass(frozen=True)
@@ -41,44 +57,39 @@ class Loader:
     arch: str | None = None
     tokenizer: Any = None  # a name, a folder or a loaded one
     prompt: str | None = None
-    any_head: bool = False  # whether a text encoder with a head that is not supported is taken without it
+    any_head: bool = False  # whether a model with a head that is not supported is taken without it
     weights_key: str | None = None  # which of a checkpoint's several sets of weights
 
-    def load(self, model: object) -> Original:
-        """lissom's own copy of a model, with its anatomy. Other architectures raise UnsupportedError."""
-        with _loading(model):
-            found = self._read(model, needs_anatomy=True)
-            module, takes = found.model.requires_grad_(True), found.preprocessing
-            module = sentence.assemble(module, None, 0) if _is_text_body(module) else module
-            anatomy = anatomy_of(module, getattr(takes, "size", None))
-        if isinstance(stem := anatomy.spec.stem, PatchSpec):
-            takes = takes or ImagePreprocessing(stem.channels, stem.image, stem.image)
-            if isinstance(takes, ImagePreprocessing) and takes.size != stem.image:
-                raise ModelError(
-                    f"its processor makes {takes.size} pixels, but the model takes {stem.image}; correct it"
-                )
-        if takes is None:
-            raise unsupported(type(module).__name__)
-        classes = found.classes or Classes.named(map(str, range(anatomy.spec.named_outputs)))
-        return Original(anatomy, found.name, found.revision, takes, classes, notes=found.notes)
+    def load(self, model: object, needs_anatomy: bool = False) -> Model:
+        """lissom's own copy, in fp32 and evaluation mode, with any adapter merged.
 
-    def read(self, model: object) -> Foreign:
-        """A model of any architecture, in fp32 and evaluation mode, with any adapter merged.
-
-        The copy of a loaded model shares its tensors, which must not be written to.
+        With no anatomy, the copy of a loaded model shares its tensors, which must not be written to.
         """
         with _loading(model):
-            return self._read(model, needs_anatomy=False)
+            found = self._read(model, needs_anatomy)
+            try:
+                return _with_anatomy(found)
+            except ModelError as error:
+                if needs_anatomy or isinstance(error, _Mismatch):
+                    raise
+                return found if isinstance(error, UnsupportedError) else _without_anatomy(found, error)
 
-    def describe(self, model: nn.Module) -> Foreign:
+    def language_model(self, model: object) -> LanguageModel | None:
+        """Finds a causal language model without reading its weights, which may not fit in memory twice."""
+        inner = (
+            adapters.unwrapped(getattr(model, "_orig_mod", model)) if isinstance(model, nn.Module) else None
+        )
+        if self.arch or (inner is not None and not _is_transformers(inner)):
+            return None
+        return LanguageModel.find(model, self.revision, self.tokenizer)
+
+    def describe(self, model: nn.Module) -> Model:
         """The loaded model itself, to be trained, with what its library states about it."""
         with _loading(model):
-            if _is_sentence_transformer(model):
-                # It has a tokenizer, and is not to be given another.
-                return replace(self, tokenizer=None)._described(model)
-            return replace(self._described(adapters.unwrapped(model)), model=model)
+            found = self._described(adapters.unwrapped(model))
+        return found if _is_sentence_transformer(model) else replace(found, module=Adapted(model))
 
-    def _read(self, model: Any, needs_anatomy: bool) -> Foreign:
+    def _read(self, model: Any, needs_anatomy: bool) -> Model:
         is_file = not isinstance(model, nn.Module) and Path(model).expanduser().is_file()
         name = _name_of(model)
         for option, value in (("--arch", self.arch), ("--weights-key", self.weights_key)):
@@ -112,8 +123,7 @@ class Loader:
             return adapters.applied(module, source.own) if source.adapter else module, source, notes
         from lissom.models import from_transformers
 
-        if needs_anatomy:
-            from_transformers.refuse_unsupported(source, self.any_head)
+        from_transformers.refuse_unsupported(source, self.any_head, needs_anatomy)
         kind = from_transformers.class_to_load(source)
         if self.arch:
             module = from_transformers.from_weights(path, weights, source, kind)
@@ -131,11 +141,11 @@ class Loader:
         inner = getattr(inner, "timm_model", inner)  # inside transformers' wrapper
         known = bool(FAMILIES.keys() & lineage(inner)) and not is_pipeline
         headless = self.any_head and not known and _is_text_body(getattr(inner, "base_model", inner))
-        if needs_anatomy and not (known or headless or _is_text_body(inner)):
-            anatomy_of(inner)
+        if not (has_table := known or headless or _is_text_body(inner)) and needs_anatomy:
+            raise unsupported(type(inner).__name__)
         if getattr(getattr(inner, "config", None), "quantization_config", None):
             raise quantised()
-        model = (copied(model).cpu() if needs_anatomy else sharing_tensors(model)).float().eval()
+        model = (copied(model).cpu() if has_table else sharing_tensors(model)).float().eval()
         if is_pipeline:
             model[0].model = adapters.merged(model[0].model)
             return model
@@ -143,25 +153,23 @@ class Loader:
             model = adapters.merged(model)
         return model.base_model if headless else getattr(model, "timm_model", model)
 
-    def _described(self, model: Any, source: Checkpoint | None = None) -> Foreign:
-        name = _name_of(model)
+    def _described(self, model: Any, source: Checkpoint | None = None) -> Model:
+        name, takes = _name_of(model), cast(Preprocessing, UNSTATED)
         if _is_timm(model):
             count = getattr(model, "num_classes", 0)
-            task: Task | None = parts.task_of(count) if count else "embedding"
-            return Foreign(
-                model, name, None, from_timm.preprocessing(model), task, from_timm.classes(model, count)
-            )
+            signature = Signature(parts.task_of(count) if count else "embedding")
+            takes, classes = from_timm.preprocessing(model), from_timm.classes(model, count)
+            return Model(Adapted(model), name, None, takes, signature, classes)
         if _is_sentence_transformer(model):
             return self._embedder(model, sentence.body_of(model), name)
         if not _is_transformers(model):
-            return Foreign(model, name)
+            return Model(Adapted(model), name, preprocessing=self._of_tokenizer())
         from lissom.models import from_transformers, processors
 
         if source is None and (place := Place.of_loaded(model, self.revision)):
             source = Checkpoint.beside_loaded(place)
         places, commit = (source.places, source.place.commit) if source else ((), None)
         config, bare = model.config, model.base_model is model
-        takes: Preprocessing | None = None
         if model.main_input_name == "pixel_values" or hasattr(config, "vision_config"):
             takes = processors.image_preprocessing(places, config)
         elif model.main_input_name == "input_ids":
@@ -174,16 +182,75 @@ class Loader:
             processors.check_tokenizer(takes, tokenizer)
         classifies = any(kind.endswith(from_transformers.CLASSIFIERS) for kind in lineage(model))
         count = _output_count(model) if classifies else 0
-        task = parts.task_of(count, config.problem_type) if count else "embedding" if bare else None
-        return Foreign(model, name, commit, takes, task, from_transformers.classes(config, count))
+        task = parts.task_of(count, config.problem_type) if count else "embedding" if bare else "classes"
+        return Model(
+            Adapted(model), name, commit, takes, Signature(task), from_transformers.classes(config, count)
+        )
 
-    def _embedder(self, pipeline: Any, body: Any, name: str) -> Foreign:
+    def _embedder(self, pipeline: Any, body: Any, name: str) -> Model:
         from lissom.models import processors
 
         module, text = sentence.converted(
             pipeline, body, processors.tokenizer_of((), self.tokenizer), self.prompt
         )
-        return Foreign(module, name, None, text, "embedding", Classes.named(()))
+        return Model(Adapted(module), name, None, text, Signature("embedding"))
+
+    def _of_tokenizer(self) -> Preprocessing:
+        """The preprocessing of a user's own module, which takes text if they give a tokenizer."""
+        if self.tokenizer is None:
+            return UNSTATED
+        from lissom.models import processors
+
+        tokenizer = processors.tokenizer_of((), self.tokenizer)
+        length = tokenizer.model_max_length if tokenizer.model_max_length < 1e6 else 512
+        text = TextPreprocessing(length, length, len(tokenizer), tokenizer.pad_token_id or 0)
+        processors.check_tokenizer(text := processors.with_tokenizer(text, tokenizer), tokenizer)
+        return text
+
+
+def _with_anatomy(found: Model) -> Model:
+    module, takes = cast(Adapted, found.module).model, found.preprocessing
+    module = sentence.assemble(module, None, 0) if _is_text_body(module) else module
+    if isinstance(module, SentenceModel) and not _is_text_body(module.body):
+        raise unsupported(type(module.body).__name__)
+    anatomy = anatomy_of(module, getattr(takes, "size", None))
+    if isinstance(stem := anatomy.spec.stem, PatchSpec):
+        takes = takes or ImagePreprocessing(stem.channels, stem.image, stem.image)
+        if isinstance(takes, ImagePreprocessing) and takes.size != stem.image:
+            raise _Mismatch(
+                f"its processor makes {takes.size} pixels, but the model takes {stem.image}; correct it"
+            )
+    module.requires_grad_(True)
+    count = anatomy.spec.named_outputs
+    classes = found.classes if len(found.classes) == count else Classes.named(map(str, range(count)))
+    return replace(found.with_anatomy(anatomy), preprocessing=takes, classes=classes)
+
+
+def compressible(model: Model, changed: str = "cut") -> tuple[Model, nn.Module]:
+    """The model, and a module to be `changed`: lissom's encoder if that answers alike, or else its own."""
+    if isinstance(module := model.module, Encoder) and not module.spec.gates:
+        # It may be in int8, which PyTorch only simulates.
+        return model.with_module(encoder := module.dequantised().clone()), encoder
+    if not isinstance(module, Adapted):
+        kind = "has gates" if isinstance(module, Encoder) else "is saved only as a graph"
+        raise ModelError(
+            f"{model.name} {kind}, and cannot be {changed} further; give the model that it came from"
+        )
+    if model.anatomy:
+        try:
+            encoder, inputs = convert(model.anatomy), model.example()
+            check_parity(lambda: encoder(**inputs), lambda: module(**inputs))
+            return model, encoder
+        except ModelError as error:
+            model = _without_anatomy(model, error)
+    refuse_too_large(module.parameters())
+    return model, module
+
+
+def _without_anatomy(model: Model, reason: ModelError) -> Model:
+    """A model of a known family that its table does not describe, taken as any other module is."""
+    note = f"The model's anatomy was not used: {str(reason).partition(';')[0]}."
+    return replace(model, anatomy=None, notes=(*model.notes, note))
 
 
 @contextmanager

@@ -1,11 +1,24 @@
-"""A model as the user brought it, with what is known about it."""
+"""The one wrapper of a model, whatever it came from and whatever it is for."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lissom.data.batch import Batch
+from lissom.data.images import ImagePreprocessing
 from lissom.data.labels import Classes
 from lissom.data.pool import Preprocessing
-from lissom.models.anatomy import Anatomy
+from lissom.data.tensors import UNSTATED
+from lissom.data.texts import TextPreprocessing
+from lissom.errors import LissomError, ModelError, first_line
+from lissom.models.anatomy import Anatomy, of_encoder
+from lissom.models.families import parts
+from lissom.models.families.bert import SentenceModel
+from lissom.models.families.decoder import Decoder
 from lissom.nn import Encoder, EncoderSpec
 from lissom.results import Task
 
@@ -14,50 +27,116 @@ from lissom.results import Task
 class Signature:
     """What a model gives for one input."""
 
-    task: Task
-    shape: tuple[int, ...]
-    int8: bool = False
+    task: Task = "classes"
+    shape: tuple[int, ...] = ()  # empty until the model has been run
 
     @classmethod
     def of(cls, spec: EncoderSpec) -> "Signature":
         shape = (math.prod(spec.head.grid), spec.width) if spec.head.task == "tokens" else (spec.outputs,)
-        return cls(spec.head.task, shape, bool(spec.int8))
+        return cls(spec.head.task, shape)
 
     @property
     def named_outputs(self) -> int:
-        return 0 if self.task in ("embedding", "tokens") else self.shape[0]
+        return 0 if self.task in ("embedding", "tokens") else self.shape[-1]
 
 
 @dataclass(frozen=True)
-class Original:
-    anatomy: Anatomy  # of lissom's own copy: fp32, in evaluation mode
+class Stage:
+    """A module that takes the original's tensors. An input whose margin is under the `threshold` goes on."""
+
+    module: nn.Module
+    threshold: float | None = None  # None for the last
+
+
+@dataclass(frozen=True)
+class Model:
+    """A module with its preprocessing, task and labels; and an anatomy, if its family has a table."""
+
+    module: nn.Module  # takes a batch's tensors by name, and gives one tensor. Of a cascade, the last stage.
     name: str
-    revision: str | None
-    preprocessing: Preprocessing
-    classes: Classes  # none for an embedder
-    scouts: tuple[Encoder, ...] = ()  # of a slimmed model: the stages that answer before this one
-    uncut: EncoderSpec | None = None  # and what it was slimmed from
+    revision: str | None = None
+    preprocessing: Preprocessing = UNSTATED
+    signature: Signature = Signature()
+    classes: Classes = field(default_factory=lambda: Classes.named(()))  # none for an embedder
+    anatomy: Anatomy | None = None
+    decoder: Decoder | None = (
+        None  # the anatomy of a language model, whose module stops at its last hidden state
+    )
+    tokenizer: Any = None  # a language model's own
+    earlier: tuple[Stage, ...] = ()  # of a cascade
+    uncut: EncoderSpec | None = None  # what a slimmed encoder was made from
     notes: tuple[str, ...] = ()  # choices that the loader made, which the user should know of
+
+    def with_anatomy(self, anatomy: Anatomy) -> "Model":
+        return replace(self, module=anatomy.module, anatomy=anatomy, signature=Signature.of(anatomy.spec))
+
+    def with_module(self, module: nn.Module) -> "Model":
+        """Another module that does the same job."""
+        if isinstance(module, Encoder):
+            return self.with_anatomy(of_encoder(module))
+        return replace(self, module=module, anatomy=None)
+
+    def with_outputs(self, outputs: Tensor) -> "Model":
+        """With all that it does not state taken from some of its `outputs` (B, ...)."""
+        stated = self.classes or self.task != "classes"
+        signature = Signature(
+            self.task if stated else parts.task_of(outputs.shape[-1]), tuple(outputs.shape[1:])
+        )
+        count = signature.named_outputs
+        classes = self.classes if len(self.classes) == count else Classes.named(map(str, range(count)))
+        return replace(self, signature=signature, classes=classes)
+
+    @property
+    def task(self) -> Task:
+        return self.signature.task
+
+    @property
+    def is_text(self) -> bool:
+        return isinstance(self.preprocessing, TextPreprocessing)
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return *self.earlier, Stage(self.module)
 
     @property
     def is_adaptive(self) -> bool:
-        return bool(self.scouts or self.spec.gates)
+        """Whether some inputs take longer than others of their size."""
+        return bool(self.earlier or (self.anatomy and self.anatomy.spec.gates))
 
     @property
-    def spec(self) -> EncoderSpec:
-        return self.anatomy.spec
+    def root(self) -> nn.Module:
+        """The module as the user knows it, with the names that they know its parts by."""
+        root: Any = getattr(self.module, "model", self.module)
+        return root.body if isinstance(root, SentenceModel) else root
 
     @property
-    def signature(self) -> Signature:
-        return Signature.of(self.spec)
+    def is_pretrained(self) -> bool:
+        parts = self.module.modules()
+        return any(
+            isinstance(one, Encoder) or getattr(one, "name_or_path", "") or hasattr(one, "pretrained_cfg")
+            for one in parts
+        )
 
+    def example(self) -> Batch:
+        """Two made-up inputs of the kind that its preprocessing makes."""
+        takes, random = self.preprocessing, np.random.default_rng(0)
+        if isinstance(takes, TextPreprocessing):
+            (before, after), ordinary = takes.framing(), takes.ordinary_tokens()
+            texts = ([*before, *random.choice(ordinary, count), *after] for count in (7, 3))
+            return takes.collate([np.array(ids) for ids in texts])
+        shape = (takes.channels, *takes.size) if isinstance(takes, ImagePreprocessing) else takes.shape
+        values = torch.from_numpy(2 * random.random((2, *shape)))
+        return {"pixel_values": values.to(getattr(torch, getattr(takes, "dtype", "float32")))}
 
-@dataclass(frozen=True)
-class Opaque:
-    """A saved student of an architecture that lissom knows only by its graph."""
-
-    signature: Signature
-    name: str
-    preprocessing: Preprocessing
-    classes: Classes
-    graph: bytes
+    def try_on(self, batch: Batch, role: str = "model") -> Tensor:
+        """Its outputs, or an error that names the inputs that it fails on."""
+        try:
+            with torch.no_grad():
+                return self.module.eval()(**batch)
+        except LissomError:
+            raise
+        except Exception as error:  # a user's own model can raise anything
+            shapes = ", ".join(str(tuple(x.shape)) for x in batch.values())
+            raise ModelError(
+                f"the {role} fails on inputs of shape {shapes} ({first_line(error)}); give it what it takes"
+            ) from error

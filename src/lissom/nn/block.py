@@ -16,7 +16,7 @@ from lissom.nn.spec import EncoderSpec, WordSpec
 
 
 class Layout(NamedTuple):
-    """What the tokens stand for."""
+    """What each token stands for: merged patches, or a place in a text."""
 
     sizes: Tensor | None = None  # (B, N, 1) the patches in each, once some are merged
     homes: Tensor | None = None  # (B, patches) the token that holds each patch, where the output needs it
@@ -57,13 +57,13 @@ class Removed(Residual):
 class Mlp(Residual):
     def __init__(self, spec: EncoderSpec, index: int) -> None:
         super().__init__(spec, index)
-        self.activation, self.gated = spec.activation, spec.gated
-        self.up = nn.Linear(self.layer.width, self.layer.neurons * (1 + spec.gated))
+        self.activation, self.glu = spec.activation, spec.glu
+        self.up = nn.Linear(self.layer.width, self.layer.neurons * (1 + spec.glu))
         self.down = nn.Linear(self.layer.neurons, self.layer.width)
 
     def change(self, x: Tensor) -> Tensor:
         hidden, activate = self.up(self.entering(x)), ACTIVATIONS[self.activation]
-        if self.gated:
+        if self.glu:
             gate, plain = hidden.split(self.layer.neurons, -1)
             return self.down(activate(gate) * plain)
         return self.down(activate(hidden))
@@ -107,7 +107,7 @@ class Selector(nn.Module):
 
 
 class ImageAttention(Attention):
-    """All tokens are read, but only those that go on ask."""
+    """Attention with keys and values from all tokens, and queries from the kept ones only."""
 
     def __init__(self, spec: EncoderSpec, index: int) -> None:
         super().__init__(spec, index)
@@ -135,6 +135,8 @@ class ImageAttention(Attention):
 
 
 class WindowAttention(Attention):
+    """Attention within square windows of the grid, as in Swin."""
+
     order: Tensor
     back: Tensor
     apart: Tensor
@@ -177,7 +179,7 @@ class WindowAttention(Attention):
 
 
 class TextAttention(Attention):
-    """Only the product of queries and keys sees the padded batch."""
+    """Attention over packed texts, which are padded only for the product of queries and keys."""
 
     def __init__(self, spec: EncoderSpec, index: int) -> None:
         super().__init__(spec, index)

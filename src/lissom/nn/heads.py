@@ -21,7 +21,7 @@ def pool(kind: Pool, x: Tensor, weights: Tensor, positions: Tensor | None = None
 
 
 class AttentionPool(nn.Module):
-    """One learned query reads the tokens, and an MLP refines what it read."""
+    """Attention pooling with one learned query, followed by an MLP."""
 
     def __init__(self, spec: EncoderSpec) -> None:
         super().__init__()

@@ -105,7 +105,7 @@ class EncoderSpec:
     head: HeadSpec
     activation: Activation
     eps: float
-    gated: bool = False  # whether a neuron is an activated projection times a plain one
+    glu: bool = False  # whether a neuron is an activated projection times a plain one
     int8: tuple[str, ...] = ()  # names of the linear layers that are quantised
     gates: tuple[GateSpec, ...] = ()  # for each layer, or for none
 

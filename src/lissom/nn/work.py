@@ -56,7 +56,7 @@ def unit_weights(spec: EncoderSpec) -> np.ndarray:
     """(layers, 2, 2): the weights of a head, and of a neuron, in the projections up and down."""
     return np.array(
         [
-            [np.array([3, 1]) * layer.width * layer.head_width, np.array([1 + spec.gated, 1]) * layer.width]
+            [np.array([3, 1]) * layer.width * layer.head_width, np.array([1 + spec.glu, 1]) * layer.width]
             for layer in spec.layers
         ]
     )

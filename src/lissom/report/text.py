@@ -113,14 +113,17 @@ def _adaptation(summary: EncoderSummary) -> list[tuple[str, str]]:
     if not (own := summary.adaptation):
         return []
     latency = summary.speed.latency
-    escalated = "" if own.escalated is None else f"; {own.escalated:.0f}% of the inputs escalate"
+    shares = [
+        own.compute is not None and f"{own.compute:.1%} of the original's multiply-adds on average",
+        own.escalated is not None and f"{own.escalated:.0f}% of the inputs escalate",
+    ]
     return [
         (
             "Latency",
             f"a batch takes {latency.mean:.3g} ms on average, "
             f"and {latency.p95:.3g} ms at the 95th percentile",
         ),
-        ("Compute", f"{own.compute:.1%} of the original's multiply-adds on average{escalated}"),
+        ("Compute", "; ".join(share for share in shares if share)),
     ]
 
 

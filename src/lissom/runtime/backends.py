@@ -15,6 +15,7 @@ from lissom.data.batch import Batch
 from lissom.nn.encoder import Encoder, Headless
 from lissom.runtime import cuda, limits, onnx_runtime, openvino, pieces
 from lissom.runtime.export import to_onnx
+from lissom.runtime.graph import Graph
 from lissom.runtime.guarded import Guarded, Runner
 from lissom.runtime.workload import Workload, has_fast_bf16, torch_threads
 
@@ -73,17 +74,23 @@ def available(workload: Workload, compiling: bool = False) -> list[Runtime]:
     return [*runtimes, *halves, PYTORCH]
 
 
-class Program:
-    """A module and its ONNX graph, which is exported when first needed; or a graph alone."""
+def able_to_run(module: nn.Module, runtimes: Iterable[Runtime]) -> list[Runtime]:
+    """Those that run a saved module. PyTorch needs an encoder, and a CUDA graph one with no gates."""
+    if not isinstance(module, Encoder):
+        return [runtime for runtime in runtimes if runtime.backend != "pytorch"]
+    return [runtime for runtime in runtimes if runtime.launch == "eager" or not module.spec.gates]
 
-    def __init__(self, module: nn.Module | None, example: Batch, onnx: bytes | None = None) -> None:
+
+class Program:
+    """A module and its ONNX graph, which is exported when first needed."""
+
+    def __init__(self, module: nn.Module, example: Batch, onnx: bytes | None = None) -> None:
         self.module, self.example = module, example
-        if onnx is not None:
+        if onnx := onnx or (module.onnx if isinstance(module, Graph) else None):
             self.onnx = onnx
 
     @cached_property
     def onnx(self) -> bytes:
-        assert self.module is not None
         return to_onnx(
             _placed(self.module, "cpu", torch.float32),
             {name: x[:2].cpu() for name, x in self.example.items()},
@@ -115,7 +122,6 @@ class Program:
         if runtime.backend == "onnxruntime":
             session = onnx_runtime.Session(self.onnx, workload.threads)
             return lambda batch: torch.from_numpy(session(_arrays(batch))[0])
-        assert self.module is not None
         # PyTorch has no int8 kernels worth using here, so it runs the same weights in float.
         module = self.module.dequantised() if isinstance(self.module, Encoder) else self.module
         if runtime.launch == "eager" or (isinstance(module, Encoder) and module.spec.gates):

@@ -1,4 +1,4 @@
-"""Escalation: a cheap model answers first, and an input that it is unsure of goes on to a stronger one."""
+"""A cascade: a cheap model answers first, and an input that it is unsure of goes on to a stronger one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,20 +8,11 @@ from torch import Tensor
 
 from lissom.data.batch import Batch
 from lissom.metrics.margins import margin
-from lissom.nn import Encoder
 from lissom.results import Task
 from lissom.runtime.backends import Runner
 from lissom.runtime.workload import Workload
 
 DECIDING: tuple[Task, ...] = ("classes", "multi-label")
-
-
-@dataclass(frozen=True)
-class Scout:
-    """A stage before the last. Its answer stands if its lead is at least the `threshold`."""
-
-    model: Encoder
-    threshold: float
 
 
 def later_workload(workload: Workload) -> Workload:
@@ -33,7 +24,7 @@ def later_workload(workload: Workload) -> Workload:
 
 @dataclass(frozen=True)
 class Cascade:
-    """A runner made of one for each stage."""
+    """Runs each stage on the inputs whose margin at the stage before was under its threshold."""
 
     task: Task
     runners: Sequence[Runner]

@@ -1,4 +1,4 @@
-"""The graphs of several stages as one ONNX graph that escalates by itself, and back."""
+"""Joins the graphs of a cascade's stages into one ONNX graph, and parts them again."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from onnx import helper
 
 from lissom.results import Task
 
-_LEADS = {
+_MARGINS = {
     "classes": """
         best, classes = TopK(logits, two)
         first, second = Split<axis = 1, num_outputs = 2>(best)
@@ -21,8 +21,8 @@ _STEP = """
         two = Constant<value_ints = [2]>()
         threshold = Constant<value_float = {threshold:.9e}>()
         {gaps}
-        lead = ReduceMin<keepdims = 0>(gaps, one)
-        close = Less(lead, threshold)
+        margin = ReduceMin<keepdims = 0>(gaps, one)
+        close = Less(margin, threshold)
         unsure = And(close, open)
         any = Cast<to = 1>(unsure)
         most = ReduceMax<keepdims = 0>(any)
@@ -67,7 +67,7 @@ def joined(graphs: Sequence[bytes], thresholds: Sequence[float], task: Task) -> 
     )
     logits, unsure = _prefix(0) + "output", "all"
     for stage, (model, threshold) in enumerate(zip(later, thresholds, strict=True), 1):
-        step = onnx.parser.parse_graph(_STEP.format(threshold=threshold, gaps=_LEADS[task]))
+        step = onnx.parser.parse_graph(_STEP.format(threshold=threshold, gaps=_MARGINS[task]))
         outside = {"logits": logits, "open": unsure, "later": _prefix(stage) + "output"}
         _rename(
             step, lambda name, stage=stage, outside=outside: name and outside.get(name, f"step{stage}/{name}")

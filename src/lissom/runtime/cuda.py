@@ -22,7 +22,7 @@ class _Recording(NamedTuple):
 
 
 class Session:
-    """A graph has fixed shapes, so inputs go through in full batches, the last one filled up."""
+    """Replays a CUDA graph. Its shapes are fixed, so the last batch of a call is filled up."""
 
     def __init__(self, module: nn.Module, workload: Workload, compiled: bool) -> None:
         weight = next(module.parameters())

@@ -10,7 +10,7 @@ from lissom.data.batch import Batch
 
 
 class _InOrder(nn.Module):
-    """The exporter passes tensors by position."""
+    """Takes a module's tensors by position, as the exporter passes them."""
 
     def __init__(self, module: nn.Module, names: list[str]) -> None:
         super().__init__()

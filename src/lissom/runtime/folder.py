@@ -2,35 +2,31 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Sequence
+import os
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
-from itertools import zip_longest
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import safetensors.torch
 import torch
 from pydantic import TypeAdapter, ValidationError
-from torch import nn
 
-from lissom.data.batch import Batch
-from lissom.data.images import ImagePreprocessing
 from lissom.data.labels import Classes
 from lissom.data.pool import Preprocessing
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import ModelError, first_line
-from lissom.models.model import Signature
+from lissom.models.model import Model, Signature, Stage
 from lissom.nn import Encoder, EncoderSpec
 from lissom.runtime import atomic, cascade_graph
 from lissom.runtime.backends import Program, Runtime
-from lissom.runtime.cascade import Scout
-from lissom.runtime.selection import EXACT_TOLERANCE, HALF_TOLERANCE, Probe
+from lissom.runtime.graph import Graph, is_int8
+from lissom.runtime.migrations import migrated
+from lissom.runtime.probe import Probe, inputs_from_seeds, probe_seeds
 from lissom.runtime.workload import Workload
 
-# Format 2 adds a stage that is only a graph, and 3 adds gates and escalation. A folder states the oldest
-# format that can hold it.
-FORMAT = 3
+FORMAT = 4
 MANIFEST, WEIGHTS, GRAPH = "lissom.json", "model.safetensors", "model.onnx"
 TUNING, SUMMARY, REPORT = "runtime.json", "summary.json", "report.html"
 TOKENIZER, TOKENIZER_SETTINGS = "tokenizer.json", "tokenizer_config.json"
@@ -41,32 +37,24 @@ Record = TypeVar("Record")
 
 
 @dataclass(frozen=True)
-class Stage:
-    spec: EncoderSpec
-    kept: dict[str, list[int]]
+class StageRecord:
     probe_tolerance: float
-    threshold: float | None = None  # an answer whose lead is less goes on to the next stage
-
-    @property
-    def signature(self) -> Signature:
-        return Signature.of(self.spec)
-
-
-@dataclass(frozen=True)
-class GraphStage:
-    signature: Signature
-    probe_tolerance: float
+    threshold: float | None = None  # an answer whose margin is less goes on to the next stage
+    spec: EncoderSpec | None = None  # with none, the stage is only a graph
+    kept: dict[str, list[int]] = field(default_factory=dict)
+    int8: bool = False
 
 
 @dataclass(frozen=True)
 class Manifest:
     format: int
-    stages: list[Stage | GraphStage]
+    signature: Signature
+    stages: list[StageRecord]
     preprocessing: Preprocessing
     labels: Classes
     plan: dict[str, Any]
-    provenance: dict[str, Any]
     sha256: dict[str, str]
+    provenance: dict[str, Any] = field(default_factory=dict)
     original: EncoderSpec | None = None  # what compute is counted against
 
 
@@ -80,58 +68,12 @@ class Tuning:
 
 
 @dataclass(frozen=True)
-class SavedStage:
-    encoder: Encoder | None
-    program: Program
-    probe: Probe
-
-
-@dataclass(frozen=True)
 class Saved:
-    manifest: Manifest
-    stages: list[SavedStage]
+    """A folder as it was read: the model, and for each of its stages a program and a probe."""
 
-    @property
-    def encoder(self) -> Encoder | None:
-        """The strongest, unless the model is only a graph."""
-        return self.stages[-1].encoder
-
-    @property
-    def scouts(self) -> list[Scout]:
-        return [
-            Scout(own.encoder, stated.threshold)
-            for own, stated in zip(self.stages, self.manifest.stages, strict=True)
-            if own.encoder and isinstance(stated, Stage) and stated.threshold is not None
-        ]
-
-
-def _probe_seeds(takes: Preprocessing) -> torch.Tensor:
-    """Noise, so that no user's input is stored."""
-    generator = torch.Generator().manual_seed(0)
-    if isinstance(takes, TextPreprocessing):
-        return torch.randint(takes.vocabulary, (8, min(32, takes.positions)), generator=generator)
-    if isinstance(takes, ImagePreprocessing):
-        return torch.randint(256, (4, 8, takes.channels, 32, 32), generator=generator, dtype=torch.uint8)
-    return (2 * torch.rand(8, *takes.shape, generator=generator)).to(getattr(torch, takes.dtype))
-
-
-def _probe_inputs(seeds: torch.Tensor, takes: Preprocessing) -> Batch:
-    """Texts of several lengths, or blotches at several scales."""
-    if isinstance(takes, TextPreprocessing):
-        lengths = torch.linspace(seeds.shape[1], 3, len(seeds))
-        return {
-            "input_ids": seeds,
-            "attention_mask": (torch.arange(seeds.shape[1]) < lengths[:, None]).long(),
-        }
-    if not isinstance(takes, ImagePreprocessing):
-        return {"pixel_values": seeds}
-    scales = (noise[..., : 4 << level, : 4 << level].float() / 64 - 2 for level, noise in enumerate(seeds))
-    layers = [torch.nn.functional.interpolate(noise, takes.size, mode="bilinear") for noise in scales]
-    return {"pixel_values": torch.stack(layers).sum(0) / 2}
-
-
-def probe_inputs(takes: Preprocessing) -> Batch:
-    return _probe_inputs(_probe_seeds(takes), takes)
+    model: Model
+    programs: list[Program]
+    probes: list[Probe]
 
 
 def write_json(path: Path, content: object) -> None:
@@ -140,59 +82,51 @@ def write_json(path: Path, content: object) -> None:
 
 def write_model(
     folder: Path,
-    encoder: Encoder,
-    preprocessing: Preprocessing,
-    classes: Classes,
-    plan: dict[str, Any],
-    provenance: dict[str, Any],
+    model: Model,
+    provenance: dict[str, Any] | None = None,
+    plan: dict[str, Any] | None = None,
     exact: bool = False,
-    scouts: Sequence[Scout] = (),
-    original: EncoderSpec | None = None,
+    own_weights: dict[str, torch.Tensor] | None = None,
 ) -> None:
-    """Writes the manifest, weights and graph. An `exact` model will never be run in half precision."""
-    seeds = _probe_seeds(preprocessing)
-    inputs, tensors = _probe_inputs(seeds, preprocessing), {"probe.seeds": seeds}
-    models, thresholds = [*(scout.model for scout in scouts), encoder], [scout.threshold for scout in scouts]
-    stated: list[Stage | GraphStage] = []
-    for number, (model, threshold) in enumerate(zip_longest(models, thresholds)):
-        probe = Probe.of(model, inputs, exact)
-        tensors |= {f"stages.{number}.{name}": tensor for name, tensor in model.state_dict().items()}
+    """Writes the manifest, weights and graph. An `exact` model will never be run in half precision.
+
+    `own_weights` are for the model's own class to load, and then have the weights file to themselves.
+    """
+    seeds = probe_seeds(model.preprocessing)
+    inputs, tensors = inputs_from_seeds(seeds, model.preprocessing), {"probe.seeds": seeds}
+    records, graphs = [], []
+    for number, stage in enumerate(model.stages):
+        probe = Probe.of(module := stage.module, inputs, exact)
+        record = StageRecord(probe.tolerance, stage.threshold, int8=is_int8(module))
+        if isinstance(module, Encoder):
+            record = replace(record, spec=module.spec, kept=module.kept)
+            tensors |= {f"stages.{number}.{name}": tensor for name, tensor in module.state_dict().items()}
         tensors[_probe_key(number)] = probe.outputs
-        stated.append(Stage(model.spec, model.kept, probe.tolerance, threshold))
-    graphs = [Program(model, inputs).onnx for model in models]
-    version = 3 if scouts or encoder.spec.gates else 1
-    manifest = Manifest(version, stated, preprocessing, classes, plan, provenance, {}, original)
-    graph = cascade_graph.joined(graphs, thresholds, encoder.spec.head.task) if scouts else graphs[0]
-    _write(folder, manifest, graph, {WEIGHTS: tensors})
+        records.append(record)
+        graphs.append(Program(module, inputs).onnx)
+    manifest = Manifest(
+        FORMAT,
+        model.signature,
+        records,
+        model.preprocessing,
+        model.classes,
+        plan or {},
+        {},
+        provenance or {},
+        model.uncut,
+    )
+    thresholds = [stage.threshold or 0 for stage in model.earlier]
+    graph = cascade_graph.joined(graphs, thresholds, model.task) if thresholds else graphs[0]
+    _write(
+        folder,
+        manifest,
+        graph,
+        {WEIGHTS: tensors} if own_weights is None else {WEIGHTS: own_weights, PROBE: tensors},
+    )
 
 
 def _probe_key(stage: int) -> str:
     return f"probe.outputs.{stage}" if stage else "probe.outputs"
-
-
-def write_graph(
-    folder: Path,
-    model: nn.Module,
-    weights: dict[str, torch.Tensor],
-    signature: Signature,
-    preprocessing: Preprocessing,
-    classes: Classes,
-    provenance: dict[str, Any],
-    exact: bool = False,
-) -> None:
-    """For a model of any other class, on the CPU. Its `weights` file holds only what that class can load."""
-    inputs = _probe_inputs(seeds := _probe_seeds(preprocessing), preprocessing)
-    with torch.no_grad():
-        probe = Probe(inputs, model(**inputs), EXACT_TOLERANCE if exact else HALF_TOLERANCE)
-    manifest = Manifest(
-        2, [GraphStage(signature, probe.tolerance)], preprocessing, classes, {}, provenance, {}
-    )
-    _write(
-        folder,
-        manifest,
-        Program(model, inputs).onnx,
-        {WEIGHTS: weights, PROBE: {"probe.seeds": seeds, "probe.outputs": probe.outputs}},
-    )
 
 
 def serialised(tensors: dict[str, torch.Tensor]) -> bytes:
@@ -229,8 +163,9 @@ def _write(
 
 
 def _digest(manifest: dict[str, Any]) -> str:
-    """Of all that it says but its digests, however an editor or Git has spaced it."""
-    said = {key: value for key, value in manifest.items() if key != "sha256"}
+    """Of all that decides an answer, however an editor or Git has spaced it."""
+    unchecked = ("sha256", "provenance") if manifest["format"] >= 4 else ("sha256",)
+    said = {key: value for key, value in manifest.items() if key not in unchecked}
     return hashlib.sha256(json.dumps(said, sort_keys=True).encode()).hexdigest()
 
 
@@ -256,8 +191,10 @@ def read_model(folder: Path) -> Saved:
             raise ModelError(
                 f"{folder} has format {content['format']}, and this lissom reads {FORMAT}; upgrade lissom"
             )
-        manifest = parse(Manifest, content)
-        if manifest.sha256.get(MANIFEST) not in (None, _digest(content)):
+        manifest = parse(Manifest, migrated(content))
+        # An older digest covers the model's path, which users may rightly have taken out.
+        checkable = content["format"] >= 4 or manifest.provenance.get("model")
+        if checkable and manifest.sha256.get(MANIFEST) not in (None, _digest(content)):
             raise ValueError(f"{MANIFEST} was edited; options such as --labels change a model as it loads")
         names = {WEIGHTS, GRAPH} | ({TOKENIZER, PROBE} & manifest.sha256.keys())
         files = {name: (folder / name).read_bytes() for name in sorted(names)}
@@ -266,27 +203,37 @@ def read_model(folder: Path) -> Saved:
                 raise ValueError(f"{name} was cut short or changed")
         if isinstance(text := manifest.preprocessing, TextPreprocessing) and TOKENIZER in files:
             manifest = replace(manifest, preprocessing=replace(text, tokenizer=files[TOKENIZER].decode()))
-        return _assembled(manifest, files)
+        return _assembled(manifest, files, os.fspath(folder))
     except (OSError, ValueError, LookupError, TypeError, RuntimeError, AttributeError) as error:
         raise ModelError(
             f"{folder} is damaged ({first_line(error)}); copy it again, or make it again"
         ) from error
 
 
-def _assembled(manifest: Manifest, files: dict[str, bytes]) -> Saved:
-    tensors = safetensors.torch.load(files[WEIGHTS if isinstance(manifest.stages[0], Stage) else PROBE])
-    inputs, own = _probe_inputs(tensors["probe.seeds"], manifest.preprocessing), []
-    graphs = cascade_graph.parted(files[GRAPH]) if len(manifest.stages) > 1 else [files[GRAPH]]
-    for number, (stage, graph) in enumerate(zip(manifest.stages, graphs, strict=True)):
-        weights = {name.removeprefix(f"stages.{number}."): x for name, x in tensors.items()}
-        encoder = Encoder(stage.spec, weights, stage.kept) if isinstance(stage, Stage) else None
-        if not len(manifest.labels) == len(manifest.labels.indices) == stage.signature.named_outputs:
-            raise ValueError(f"{MANIFEST} does not name each of the model's outputs")
-        probe = Probe(inputs, tensors[_probe_key(number)], stage.probe_tolerance)
-        own.append(SavedStage(encoder, Program(encoder, inputs, graph), probe))
-    if len((saved := Saved(manifest, own)).scouts) != len(own) - 1:
+def _assembled(manifest: Manifest, files: dict[str, bytes], name: str) -> Saved:
+    if not len(manifest.labels) == len(manifest.labels.indices) == manifest.signature.named_outputs:
+        raise ValueError(f"{MANIFEST} does not name each of the model's outputs")
+    if [record.threshold is None for record in manifest.stages] != [
+        *[False] * (len(manifest.stages) - 1),
+        True,
+    ]:
         raise ValueError(f"{MANIFEST} does not give a threshold to each stage but the last")
-    return saved
+    tensors = safetensors.torch.load(files.get(PROBE) or files[WEIGHTS])
+    inputs = inputs_from_seeds(tensors["probe.seeds"], manifest.preprocessing)
+    graphs = cascade_graph.parted(files[GRAPH]) if len(manifest.stages) > 1 else [files[GRAPH]]
+    stages, programs, probes = [], [], []
+    for number, (record, graph) in enumerate(zip(manifest.stages, graphs, strict=True)):
+        weights = {name.removeprefix(f"stages.{number}."): x for name, x in tensors.items()}
+        module = Encoder(record.spec, weights, record.kept) if record.spec else Graph(graph, record.int8)
+        stages.append(Stage(module, record.threshold))
+        programs.append(Program(module, inputs, graph))
+        probes.append(Probe(inputs, tensors[_probe_key(number)], record.probe_tolerance))
+    model = Model(module, name, None, manifest.preprocessing, manifest.signature, manifest.labels)
+    return Saved(
+        replace(model.with_module(module), earlier=tuple(stages[:-1]), uncut=manifest.original),
+        programs,
+        probes,
+    )
 
 
 def read_tuning(folder: Path) -> Tuning | None:

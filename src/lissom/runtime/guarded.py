@@ -1,4 +1,4 @@
-"""What every back end's runner needs in a server."""
+"""Wraps a back end's runner so that it is safe in a server."""
 
 import re
 from collections.abc import Callable

@@ -8,7 +8,7 @@ from lissom.runtime import forks
 
 
 class Session:
-    """Each call gets new arrays, and raises if it cannot fill them."""
+    """An ONNX Runtime session. Each call gets new arrays, and raises if it cannot fill them."""
 
     def __init__(self, graph: bytes, threads: int) -> None:
         self._graph, self._threads = graph, threads

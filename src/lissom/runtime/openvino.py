@@ -77,7 +77,7 @@ def _forget_locals(error: BaseException | None, callers: BaseException | None) -
 
 
 class Session:
-    """With several `streams`, each takes its own share of a batch on its own cores.
+    """An OpenVINO session. With several `streams`, each runs its share of a batch on its own cores.
 
     A slim model's operations are too small to share well among threads, and streams need not wait.
     """

@@ -1,6 +1,6 @@
-"""A model whose patches decide for themselves, on OpenVINO, in pieces that each have a fixed shape.
+"""Runs a model with token gates on OpenVINO, in pieces that each have a fixed shape.
 
-One graph of free shapes spends a third of its time on working them out. Here a batch closes ranks at each
+One graph of free shapes spends a third of its time on working them out. Here a batch is compacted at each
 gate, to as many tokens as its fullest member keeps.
 """
 

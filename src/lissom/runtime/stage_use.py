@@ -1,4 +1,4 @@
-"""What each input of a batch decided, and what that cost."""
+"""Counts the stages, layers and multiply-adds that each input of a batch used."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What to be fast at, and on which machine."""
+"""The batch size, threads and device that a model is to be fast at, and the machine's abilities."""
 
 import ctypes
 import platform

@@ -1,93 +1,98 @@
-"""The original: its conversion checked, its fastest runtime found, and both timed."""
+"""The evaluator's first measurements: the original's fastest runtime, and its time there and in PyTorch."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
+from torch import nn
 
+from lissom.compress.compressor import Teacher
+from lissom.data.batch import Batch
 from lissom.data.labels import UNLABELLED
-from lissom.data.pool import Pool, Reader, nothing_readable
+from lissom.data.pool import Pool, Preprocessing, Reader, nothing_readable
 from lissom.data.sources import Example
-from lissom.models.anatomy import Upstream
-from lissom.models.model import Original
+from lissom.errors import ModelError, first_line
 from lissom.models.parity import check_parity, full_precision
-from lissom.nn.encoder import Encoder, Headless
+from lissom.nn import Encoder
 from lissom.runtime import backends
 from lissom.runtime.backends import Program, Runner, Runtime
-from lissom.runtime.selection import HALF_TOLERANCE, Probe, select_backend
+from lissom.runtime.graph import Graph, body_and_head
+from lissom.runtime.probe import HALF_TOLERANCE, Probe
+from lissom.runtime.selection import select_backend
 from lissom.runtime.timing import time_in_turns, timing_batches
 from lissom.runtime.workload import Workload
-from lissom.search.clock import Clock
-from lissom.search.plan import Plan
+from lissom.search import constants
+from lissom.search.evaluator import Clock
 
-# With fewer distinct inputs than this, no cut could be checked, so none is made.
-MIN_INPUTS = 40
 MAX_BYTES_HELD = 1_200_000_000
 MAX_INPUTS_HELD = 40_000
-# The share of the run that reading and scoring the inputs may take.
-_DATA_SHARE = 0.25
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """The original in PyTorch, and its features on the fastest runtime: the teacher."""
-
-    upstream: Runner
+    upstream: Runner  # the original in PyTorch
     upstream_ms: float
-    program: Program
-    teacher: Runner
+    teacher: Teacher
     teacher_ms: float
-    runtime: Runtime
     exact: Runtime  # the fastest in fp32
-    seconds: float  # to export the original and race the runtimes; later steps take time in proportion
+    seconds: float  # to export the original and select its runtime; later steps take time in proportion
     inputs: int  # how many the time and the memory allow
 
 
 def measure_baseline(
-    original: Original,
-    model: Upstream,
-    encoder: Encoder,
+    original: nn.Module,
+    module: nn.Module,
+    preprocessing: Preprocessing,
     examples: list[Example],
     workload: Workload,
     clock: Clock,
-    plan: Plan | None,
+    preferred: Runtime | None,
 ) -> Baseline:
-    started, upstream = clock.elapsed, backends.pytorch(model, workload)
-    first = _first_inputs(Reader(original.preprocessing, workload.threads), examples)
+    """Checks the `module` to be compressed against the `original` on the user's inputs, and times both."""
+    started, upstream = clock.elapsed, backends.pytorch(original, workload)
+    first = _first_inputs(Reader(preprocessing, workload.threads), examples)
     reading_ms = 1000 * (clock.elapsed - started) / len(first)
-    sample = first.batch(np.arange(8) % len(first), workload.device)
+    sample, (body, head) = first.batch(np.arange(8) % len(first), workload.device), body_and_head(module)
     with torch.no_grad(), full_precision():
-        features = encoder.features(**sample)
-    check_parity(lambda: encoder.head(features), lambda: upstream(sample))
+        features = body(**sample)
+        outputs = head(features)
+    check_parity(lambda: outputs, lambda: upstream(sample))
 
-    started, runtimes = clock.elapsed, backends.available(workload)
-    runtimes = [plan.teacher] if plan and plan.teacher in runtimes else runtimes
-    program = Program(Headless(encoder), sample)
-    result = select_backend(program, runtimes, workload, Probe(sample, features.cpu(), HALF_TOLERANCE))
-    teacher, turns = result.runners[result.winner], 12 if encoder.spec.is_text else 3
-    times = time_in_turns({0: upstream, 1: teacher}, timing_batches(first, workload, turns), turns)
+    started, runtimes = clock.elapsed, backends.able_to_run(module, backends.available(workload))
+    program, probe = Program(body, sample), Probe(sample, features.cpu(), HALF_TOLERANCE)
+    if not isinstance(module, Encoder):
+        _check_export(program, upstream, [sample, first.batch([len(first) - 1])])
+    selection = select_backend(program, [preferred] if preferred in runtimes else runtimes, workload, probe)
+    teacher = Teacher(program, selection.winner, selection.runners[selection.winner])
+    turns = 12 if "input_ids" in sample else 3
+    times = time_in_turns({0: upstream, 1: teacher.run}, timing_batches(first, workload, turns), turns)
     upstream_ms, teacher_ms = (float(np.median(ms)) for ms in times.values())
 
     # A quarter of the inputs go through PyTorch, and another quarter through every candidate.
-    affordable = 1000 * _DATA_SHARE * clock.seconds / (reading_ms + upstream_ms / 4 + 2.5 * teacher_ms)
-    fitting = MAX_BYTES_HELD // (first.inputs[0].nbytes + 3 * features[0].nbytes + 4 * encoder.spec.outputs)
-    inputs = int(min(max(affordable, 2 * MIN_INPUTS), MAX_INPUTS_HELD, fitting))
-    exact = min(
-        (one for one in result.ms if one.precision == "fp32"),
-        key=result.ms.__getitem__,
-        default=backends.PYTORCH,
+    affordable = (
+        1000 * constants.DATA_SHARE * clock.seconds / (reading_ms + upstream_ms / 4 + 2.5 * teacher_ms)
     )
-    return Baseline(
-        upstream,
-        upstream_ms,
-        program,
-        teacher,
-        teacher_ms,
-        result.winner,
-        exact,
-        clock.elapsed - started,
-        inputs,
-    )
+    fitting = MAX_BYTES_HELD // (first.inputs[0].nbytes + 3 * features[0].nbytes + 4 * outputs.shape[-1])
+    inputs = int(min(max(affordable, 2 * constants.MIN_INPUTS), MAX_INPUTS_HELD, fitting))
+    in_fp32 = (one for one in selection.ms if one.precision == "fp32")
+    exact = min(in_fp32, key=selection.ms.__getitem__, default=backends.PYTORCH)
+    return Baseline(upstream, upstream_ms, teacher, teacher_ms, exact, clock.elapsed - started, inputs)
+
+
+def _check_export(program: Program, upstream: Runner, batches: list[Batch]) -> None:
+    """A trace keeps only the branches and sizes that its example took, so it is tried on others."""
+    try:
+        graph = Graph(program.onnx)
+        for batch in batches:
+            check_parity(partial(graph, **batch), partial(upstream, batch), "its graph")
+    except MemoryError:
+        raise
+    except Exception as error:  # an exporter or a runtime can raise anything
+        raise ModelError(
+            f"the model cannot be exported to ONNX ({first_line(error).partition(', so ')[0]}); "
+            "it must not branch on its data, or fix the size of a batch"
+        ) from error
 
 
 def _first_inputs(reader: Reader, examples: list[Example]) -> Pool:

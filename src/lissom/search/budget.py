@@ -3,30 +3,22 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar, Protocol
 
 import numpy as np
 from torch import Tensor
 
+from lissom.compress.compressor import Split
 from lissom.data.labels import UNLABELLED
-from lissom.errors import DataError, OptionError, some
+from lissom.errors import BudgetError, DataError, OptionError, some
 from lissom.metrics import guards
 from lissom.metrics.metric import Metric
-from lissom.results import Quality
-from lissom.search.baseline import MIN_INPUTS
-from lissom.search.job import Job, Split
+from lissom.results import Perplexity, Quality
+from lissom.search import constants
+from lissom.search.job import Job
 
 Numbers = np.ndarray | float
-
-# The search aims this many standard errors of the final check inside the budget. Where quality is not
-# a count of answers the error is small, and a margin that makes the check all but certain costs little.
-_CAUTION = 0.5
-# Most changed answers are near-ties, and as often gains as losses. A confident one is nearly always a loss,
-# so a budget on agreement counts it this many times.
-_SLIP_WEIGHT = 2
-# Timings drift, so the search aims this far past a speed-up.
-_SPEED_MARGIN = 1.06
-# Gates are set on some inputs and checked on others.
-_COMPUTE_SLACK = 0.03
+DEFAULT_DROP, DEFAULT_AGREEMENT, DEFAULT_PERPLEXITY_RISE = 1.0, 95.0, 10.0
 
 
 @dataclass(frozen=True)
@@ -63,60 +55,146 @@ class Request:
         return not (self.speedup or self.size or self.compute)
 
 
-@dataclass(frozen=True)
-class Goal:
-    """The fastest model that loses at most `allowed` points; or the best with this speed, size or compute."""
+class Measured(Protocol):
+    """A saved model, against the original. Its figures may be slow to measure, and are read in this order."""
 
-    metric: Metric
-    by_labels: bool
-    allowed: float | None
+    @property
+    def quality(self) -> Quality | Perplexity: ...
+    @property
+    def size(self) -> float: ...
+    @property
+    def speedup(self) -> float: ...
+    @property
+    def compute(self) -> float | None: ...
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The fastest model that loses at most `allowed`; or the best with this speed-up, size or compute."""
+
+    allowed: float | None  # points, or percent of perplexity
     speedup: float | None
     size: float | None
     compute: float | None
-    protected: tuple[str, ...]
-    checked_on: int
+    wording: str  # of what is allowed
+    least_speedup: ClassVar[float] = 1
+
+    def __str__(self) -> str:
+        if self.allowed is not None:
+            return self.wording
+        parts = [
+            self.speedup and f"{self.speedup:g}x as fast",
+            self.size and f"{self.size:.0%} of the size",
+            self.compute and f"{self.compute:.0%} of the multiply-adds",
+        ]
+        return " and ".join(part for part in parts if part)
+
+    def constraint_ratio(self, speedup: Numbers, size: Numbers, budget_used: Numbers) -> Numbers:
+        """At most 1 for a model that is expected to meet the budget."""
+        if self.allowed is not None:
+            return budget_used
+        return np.maximum(
+            constants.SPEED_MARGIN * (self.speedup or 0) / speedup, size / (self.size or math.inf)
+        )
+
+    def cost(self, speedup: Numbers, divergence: Numbers) -> Numbers:
+        """Among the models that meet the budget, the lowest is the best."""
+        return divergence if self.allowed is None else 1 / speedup
+
+    @property
+    def fallback_ratio(self) -> float:
+        """The constraint ratio that makes a model safer. A size is exact, and needs no margin."""
+        if self.allowed is not None:
+            return constants.FALLBACK_RATIO
+        return constants.FALLBACK_SPEED_RATIO if self.speedup else 1
+
+    def refuse_out_of_reach(self, fastest: float, smallest: float) -> None:
+        if self.size and self.size < smallest:
+            raise BudgetError(
+                f"--size {self.size:g} is out of reach: the deepest cut leaves {smallest:.3f}; ask for more"
+            )
+        if self.speedup and self.speedup > fastest:
+            raise BudgetError(
+                f"--speedup {self.speedup:g} is out of reach: the most is about {fastest:.1f}x; ask for less"
+            )
+
+    def lost_classes(self, quality: Quality) -> list[str]:
+        return []
+
+    def objection(self, model: Measured) -> str | None:
+        """Why the model does not pass, if it does not."""
+        quality = model.quality
+        loss = guards.counted_loss(quality) if isinstance(quality, Quality) else quality.loss.value
+        if self.allowed is not None and not loss <= self.allowed + 1e-6:
+            return (
+                f"lost {loss:.1f} points"
+                if isinstance(quality, Quality)
+                else f"raised perplexity by {loss:.1f}%"
+            )
+        if isinstance(quality, Quality) and (classes := self.lost_classes(quality)):
+            return f"lost too much of {some(classes)}"
+        if model.size > (self.size or math.inf):
+            return f"had {model.size:.0%} of the parameters"
+        if model.speedup < (self.speedup or self.least_speedup):
+            return f"was {model.speedup:.2f}x as fast as the original"
+        if self.compute and (taken := model.compute or 1) > self.compute + constants.COMPUTE_SLACK:
+            return f"took {taken:.0%} of the multiply-adds"
+        return None
+
+
+class DecoderBudget(Budget):
+    """For a language model, which is to be the smallest whose perplexity rises at most `allowed` percent."""
+
+    least_speedup = constants.DECODER_LEAST_SPEEDUP
 
     @classmethod
-    def of(cls, request: Request, job: Job) -> "Goal":
-        check = job.check.pool
+    def of(cls, request: Request) -> "DecoderBudget":
+        rise = DEFAULT_PERPLEXITY_RISE if request.max_drop is None else request.max_drop
+        wording = f"perplexity at most {rise:g}% higher"
+        return cls(rise if request.by_quality else None, request.speedup, request.size, None, wording)
+
+
+@dataclass(frozen=True)
+class StageBudget(Budget):
+    """For a classifier or an embedder, by its metric."""
+
+    metric: Metric
+    by_labels: bool
+    protected: tuple[str, ...]
+    checked_on: int  # inputs
+
+    @classmethod
+    def of(cls, request: Request, job: Job) -> "StageBudget":
+        check, metric = job.check.pool, job.metric
         labelled = int((check.labels != UNLABELLED).sum())
-        enough = labelled >= max(2, min(MIN_INPUTS / 4, len(check)))
+        enough = labelled >= max(2, min(constants.MIN_INPUTS / 4, len(check)))
         by_labels = enough and request.min_agreement is None and not request.keep_index
-        if request.max_drop is not None and not by_labels:
+        if by_labels:
+            allowed = DEFAULT_DROP if request.max_drop is None else request.max_drop
+            wording = f"at most {allowed:g} point{'s' * (allowed != 1)} of {metric.labelled_measure} lost"
+        elif request.max_drop is None:
+            allowed = 100 - (request.min_agreement or DEFAULT_AGREEMENT)
+            wording = f"{metric.measure} of at least {100 - allowed:g}"
+        else:
             raise OptionError(
                 "--max-drop needs labels and a classifier or embedder to match; use --min-agreement"
             )
-        allowed: float | None = 1 if request.max_drop is None else request.max_drop
-        if not by_labels:
-            allowed = 100 - (95 if request.min_agreement is None else request.min_agreement)
-        goal = cls(
-            metric=job.metric,
-            by_labels=by_labels,
+        budget = cls(
             allowed=allowed if request.by_quality else None,
             speedup=request.speedup,
             size=request.size,
             compute=request.compute,
+            wording=wording,
+            metric=metric,
+            by_labels=by_labels,
             protected=tuple(job.classes.names[job.classes.find(name)] for name in request.protect),
             checked_on=labelled if by_labels else len(check),
         )
-        if rare := set(goal.protected) & set(goal.unchecked(job)):
+        if rare := set(budget.protected) & set(budget.unchecked(job)):
             raise DataError(
                 f"there are too few inputs of {some(sorted(rare))} to protect it; add more of them"
             )
-        return goal
-
-    def __str__(self) -> str:
-        if self.allowed is None:
-            wishes = [
-                self.speedup and f"{self.speedup:g}x as fast",
-                self.size and f"{self.size:.0%} of the size",
-                self.compute and f"{self.compute:.0%} of the multiply-adds",
-            ]
-            return " and ".join(wish for wish in wishes if wish)
-        if self.by_labels:
-            points = "1 point" if self.allowed == 1 else f"{self.allowed:g} points"
-            return f"at most {points} of {self.metric.labelled_measure} lost"
-        return f"{self.metric.measure} of at least {100 - self.allowed:g}"
+        return budget
 
     def assess(self, outputs: Tensor, split: Split) -> Quality:
         usable = self.by_labels and (split.pool.labels != UNLABELLED).sum() > 1
@@ -133,7 +211,7 @@ class Goal:
         seen = {row.name for rows in (*others, final) for row in rows} | {*self.protected}
         return [name for name in dict.fromkeys(job.classes.names) if name in seen - checked]
 
-    def budget_used(self, outputs: Tensor, split: Split, flips: float = 0) -> float:
+    def used_by(self, outputs: Tensor, split: Split, flips: float = 0) -> float:
         """The share of the budget that a model should use, with a margin that grows as the data shrinks.
 
         `flips` are points of other answers that change although the model is sure of them.
@@ -143,50 +221,14 @@ class Goal:
         loss, variance = self.metric.forecast(
             outputs, split.outputs, split.pool.labels if self.by_labels else None
         )
-        loss, variance = loss + flips * (1 if self.by_labels else _SLIP_WEIGHT), variance + 100 * flips
+        loss, variance = (
+            loss + flips * (1 if self.by_labels else constants.FLIP_WEIGHT),
+            variance + 100 * flips,
+        )
         counted = self.by_labels or self.metric.measure in ("agreement", "equal label sets")
-        return (loss + (_CAUTION if counted else 4 * _CAUTION) * math.sqrt(variance / self.checked_on)) / max(
-            self.allowed, 1e-9
-        )
+        margin = constants.CAUTION * (1 if counted else 4) * math.sqrt(variance / self.checked_on)
+        return (loss + margin) / max(self.allowed, 1e-9)
 
-    def pressure(self, speedup: Numbers, size: Numbers, budget_used: Numbers) -> Numbers:
-        """At most 1 for a model that is expected to meet the goal."""
-        if self.allowed is not None:
-            return budget_used
-        return np.maximum(_SPEED_MARGIN * (self.speedup or 0) / speedup, size / (self.size or math.inf))
-
-    def cost(self, speedup: Numbers, divergence: Numbers) -> Numbers:
-        """Among the models that meet the goal, the lowest is the best."""
-        return divergence if self.allowed is None else 1 / speedup
-
-    @property
-    def fallback_pressure(self) -> float:
-        """What makes a model safer. A size is exact, and needs no margin."""
-        return 0.65 if self.allowed is not None else 0.85 if self.speedup else 1
-
-    def lost_classes(self, result: Quality) -> list[str]:
-        allowed = max(result.loss.value, 0) if self.allowed is None else self.allowed
-        return guards.collapsed(result, allowed, self.protected)
-
-    def quality_objection(self, result: Quality) -> str | None:
-        loss = guards.counted_loss(result)
-        if self.allowed is not None and loss > self.allowed + 1e-9:
-            return f"lost {loss:.1f} points"
-        if classes := self.lost_classes(result):
-            return f"lost too much of {some(classes)}"
-        return None
-
-    def compute_objection(self, compute: float | None) -> str | None:
-        taken = 1 if compute is None else compute
-        return (
-            f"took {taken:.0%} of the multiply-adds"
-            if self.compute and taken > self.compute + _COMPUTE_SLACK
-            else None
-        )
-
-    def speed_objection(self, speedup: float, size: float) -> str | None:
-        if speedup < (self.speedup or 1):
-            return f"was {speedup:.2f}x as fast as the original"
-        if size > (self.size or math.inf):
-            return f"had {size:.0%} of the parameters"
-        return None
+    def lost_classes(self, quality: Quality) -> list[str]:
+        allowed = max(quality.loss.value, 0) if self.allowed is None else self.allowed
+        return guards.collapsed(quality, allowed, self.protected)

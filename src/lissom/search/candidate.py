@@ -1,106 +1,68 @@
-"""Finished models, and how each one did on the search split."""
+"""Finished models, and how each did on the search split."""
 
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from lissom.compress.compressor import Compressor
+from lissom.compress.compressor import Compressed
+from lissom.compress.shape import describe
+from lissom.models.model import Stage
 from lissom.nn import Encoder
 from lissom.results import Quality
-from lissom.runtime.backends import Runner, run_all
-from lissom.runtime.cascade import Scout
-from lissom.search.budget import Goal
-from lissom.search.levers import Levers
-from lissom.search.plan import Plan
+from lissom.runtime.backends import Runtime
+from lissom.runtime.graph import has_gates, parameter_count
+
+
+def describe_model(model: Compressed, original: nn.Module) -> str:
+    if isinstance(model.module, Encoder) and isinstance(original, Encoder):
+        return describe(model.module.spec, original.spec)
+    return ", ".join(filter(None, ["uncut" * (not model.is_cut), *(step.describe() for step in model.steps)]))
+
+
+@dataclass(frozen=True, eq=False)
+class Proposal:
+    """One model, or a cascade: each but the last answers if its margin reaches its threshold."""
+
+    models: tuple[Compressed, ...]
+    thresholds: tuple[float, ...] = ()
+    exact: bool = False  # whether it may only run in full precision
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [
+            Stage(one.module, own) for one, own in zip(self.models, (*self.thresholds, None), strict=True)
+        ]
+
+    @property
+    def is_cut(self) -> bool:
+        return len(self.models) > 1 or self.models[0].is_cut
+
+    @property
+    def adaptive_levers(self) -> int:
+        """How many of the two it uses: gates, and a cascade."""
+        return any(has_gates(one.module) for one in self.models) + (len(self.models) > 1)
+
+    @property
+    def parameters(self) -> int:
+        return sum(parameter_count(one.module) for one in self.models)
+
+    def describe(self, original: nn.Module) -> str:
+        return "; if unsure, ".join(describe_model(one, original) for one in self.models)
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    model: Encoder
-    plan: Plan
+    proposal: Proposal
+    runtime: Runtime
     ms: float
     speedup: float
     size: float
     quality: Quality
     divergence: float
-    budget_used: float
+    budget_used: float  # the share of the quality budget that it is expected to use, with a margin
     keeps_classes: bool
     outputs: Tensor  # for the search split
-    scout: Scout | None = None
 
     @property
-    def adaptive_levers(self) -> set[str]:
-        specs = [self.model.spec, *([self.scout.model.spec] if self.scout else [])]
-        used = {"gates": any(spec.gates for spec in specs), "escalation": self.scout}
-        return {name for name, own in used.items() if own}
-
-
-def parameters(model: Encoder, scout: Scout | None) -> int:
-    return model.parameter_count + (scout.model.parameter_count if scout else 0)
-
-
-def evaluate(
-    compressor: Compressor,
-    goal: Goal,
-    model: Encoder,
-    plan: Plan,
-    runner: Runner,
-    scout: Scout | None = None,
-    budget_used: float | None = None,
-    outputs: Tensor | None = None,
-) -> Candidate:
-    """Scores and times `model`, as `runner` runs it. Its `budget_used` and `outputs` may be known already."""
-    job, split = compressor.job, compressor.job.search
-    outputs = run_all(runner, split.pool.batches(job.workload.batch_size)) if outputs is None else outputs
-    quality = goal.assess(outputs, split)
-    budget_used = goal.budget_used(outputs, split) if budget_used is None else budget_used
-    keeps_classes = not goal.lost_classes(quality)
-    safe = keeps_classes and not any(
-        job.metric.fades(runner(views).cpu(), wanted) for views, wanted in compressor.rare_views
-    )
-    ms = (
-        compressor.mean_milliseconds(runner)
-        if scout or model.spec.gates
-        else compressor.milliseconds(runner)[0]
-    )
-    return Candidate(
-        model=model,
-        plan=plan,
-        ms=ms,
-        speedup=job.baseline.upstream_ms / ms,
-        size=parameters(model, scout) / job.encoder.parameter_count,
-        quality=quality,
-        divergence=max(float(job.metric.divergence(outputs, split.outputs)), 1e-9),
-        # A lost class sends the search back to milder cuts, whatever the average says.
-        budget_used=budget_used if safe else max(budget_used, 1.3),
-        keeps_classes=keeps_classes,
-        outputs=outputs,
-        scout=scout,
-    )
-
-
-def shortlist(candidates: list[Candidate], goal: Goal, levers: Levers) -> list[Candidate]:
-    """The best that is expected to meet the goal and, if there is one, a safer fallback."""
-
-    def pressure(candidate: Candidate) -> float:
-        return float(goal.pressure(candidate.speedup, candidate.size, candidate.budget_used))
-
-    if goal.compute:
-        return [candidate for candidate in candidates if candidate.plan.compute]
-    sound = [candidate for candidate in candidates if candidate.keeps_classes and candidate.speedup >= 1]
-    ranked = sorted(sound, key=lambda candidate: float(goal.cost(candidate.speedup, candidate.divergence)))
-    if levers.named:
-        ranked.sort(key=lambda candidate: -len(candidate.adaptive_levers))
-    fitting = [candidate for candidate in ranked if pressure(candidate) <= 1]
-    if not fitting:
-        # It lacks the margin, but the final check has the last word.
-        return [c for c in sorted(sound, key=pressure)[:1] if goal.allowed is None and pressure(c) < 1.1]
-    best, *others = fitting
-    # Divergence is the quieter sign of which of two models keeps more quality.
-    if best.scout:
-        safer = [other for other in others if other.budget_used <= 0.75 * best.budget_used]
-    elif goal.allowed is not None:
-        safer = [other for other in others if other.divergence <= goal.fallback_pressure * best.divergence]
-    else:
-        safer = [other for other in others if pressure(other) < pressure(best)]
-    return [best, *safer[:1]]
+    def is_cascade(self) -> bool:
+        return len(self.proposal.models) > 1

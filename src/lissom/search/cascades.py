@@ -1,49 +1,40 @@
-"""The search over escalation: a scout that is too cheap to trust alone, and the lead at which to trust it."""
+"""Composes cascades: a first stage that is too cheap to trust alone, and the margin at which to trust it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from scipy import optimize, special
 from torch import Tensor
 
-from lissom.compress.compressor import Draft
 from lissom.metrics.margins import margin
-from lissom.runtime.cascade import Cascade, Scout, later_workload
-from lissom.search.candidate import Candidate, evaluate
-from lissom.search.plan import Earlier
-from lissom.search.shapes.space import Config
-from lissom.search.state import Bench, Stint
+from lissom.search import constants
+from lissom.search.candidate import Candidate, Proposal
+from lissom.search.state import SearchState
 
-_TRIAL, _TRAINING = Stint(1.5), Stint(6)
-# The few inputs that go on fill the cores less well than a batch does, and find their weights out of the
-# cache.
-_SMALL_BATCH_COST = 1.7
-# A pair fails mostly by flips that its scout was sure of. A fallback that trusts it as far would fail too.
-_SAFER = 1.6
-_ESCALATED = np.linspace(0.02, 0.6, 59)
+# The shares of the inputs that a first stage may pass on.
+_PASSED_ON = np.linspace(0.02, 0.6, 59)
 
 
-def slip_chances(leads: Tensor, changed: Tensor) -> np.ndarray:
-    """The chance (N,) that an answer with each lead is not the original's, by a logistic curve.
+def flip_chances(margins: Tensor, flipped: Tensor) -> np.ndarray:
+    """The chance (N,) that an answer with each margin is not the original's, by a logistic curve.
 
-    A threshold that was set by counting would sit just above the last slip in the sample, and be too low.
+    A threshold that was set by counting would sit just above the last flip in the sample, and be too low.
     """
-    x, y = (leads / leads.median().clamp_min(1e-9)).numpy().astype(float), changed.numpy()
+    x, y = (margins / margins.median().clamp_min(1e-9)).numpy().astype(float), flipped.numpy()
 
-    def surprise(fit: np.ndarray) -> float:
+    def loss(fit: np.ndarray) -> float:
         logits = fit[0] - fit[1] * x
         # A near-tie is about a coin's toss; and with few flips to go by, the curve must not fall too steeply.
         return float((np.logaddexp(0, logits) - y * logits).sum() + fit[0] ** 2 + 0.01 * fit[1] ** 2)
 
-    level, slope = optimize.minimize(surprise, [0, 4]).x
+    level, slope = optimize.minimize(loss, [0, 4]).x
     return special.expit(level - slope * x)
 
 
 @dataclass(frozen=True)
-class _Pairing:
-    """A scout and a stronger model, as they are expected to do together."""
+class Pairing:
+    """A first stage before a stronger candidate, as they are expected to do together."""
 
     strong: Candidate
     threshold: float
@@ -51,97 +42,54 @@ class _Pairing:
     ms: float
 
 
-def _strain(bench: Bench, unsure: Tensor, strong: Tensor, flips: float) -> float:
-    split = bench.job.search
-    return bench.goal.budget_used(torch.where(unsure[:, None], strong, split.outputs), split, flips)
+def best_pairing(
+    state: SearchState, outputs: Tensor, ms: float, limit: float = constants.AIM, lowest: float = 0
+) -> Pairing | None:
+    """The fastest pairing of a first stage that has these `outputs` on the search split.
 
-
-def _pairing(
-    bench: Bench, outputs: Tensor, ms: float, strong: Candidate, limit: float, lowest: float
-) -> _Pairing | None:
-    """With the first threshold, from the `lowest`, that keeps the budget_used within `limit`."""
-    task, wanted = bench.job.encoder.spec.head.task, bench.job.search.outputs
-    leads = margin(task, outputs)
-    changed = (
+    It uses at most `limit` of the budget, and no threshold is under the `lowest`.
+    """
+    task, split = state.job.original.task, state.job.search
+    stronger = [
+        one for one in state.candidates if one.ms > ms and one.budget_used < limit and not one.is_cascade
+    ]
+    if not stronger:
+        return None
+    margins, wanted = margin(task, outputs), split.outputs
+    flipped = (
         outputs.argmax(1) != wanted.argmax(1) if task == "classes" else ((outputs > 0) != (wanted > 0)).any(1)
     )
-    chances = slip_chances(leads, changed)
-    for share, threshold in zip(_ESCALATED, np.quantile(leads.numpy(), _ESCALATED).tolist(), strict=True):
-        if threshold < lowest:
-            continue
-        unsure = leads < threshold
-        stands = ~unsure.numpy()
-        # Slips with a long lead are beyond the curve, so what was seen counts too.
-        flips = (
-            100
-            * (2 * chances[stands].sum() + max(chances[stands].sum(), changed.numpy()[stands].sum()))
-            / 3
-            / len(leads)
-        )
-        if (budget_used := _strain(bench, unsure, strong.outputs, flips)) <= limit:
-            return _Pairing(strong, threshold, budget_used, ms + share * _SMALL_BATCH_COST * strong.ms)
-    return None
+    chances, thresholds = flip_chances(margins, flipped), np.quantile(margins.numpy(), _PASSED_ON).tolist()
+
+    def paired(strong: Candidate) -> Pairing | None:
+        for share, threshold in zip(_PASSED_ON, thresholds, strict=True):
+            if threshold < lowest:
+                continue
+            unsure = margins < threshold
+            # Flips with a wide margin are beyond the curve, so those that were seen count too.
+            expected, seen = chances[~unsure.numpy()].sum(), int(flipped[~unsure].sum())
+            flips = 100 * (2 * expected + max(expected, seen)) / 3 / len(margins)
+            used = state.budget.used_by(torch.where(unsure[:, None], strong.outputs, wanted), split, flips)
+            if used <= limit:
+                return Pairing(strong, threshold, used, ms + share * constants.SMALL_BATCH_COST * strong.ms)
+        return None
+
+    return min(filter(None, map(paired, stronger)), key=lambda pairing: pairing.ms, default=None)
 
 
-def _best_pairing(
-    bench: Bench, outputs: Tensor, ms: float, limit: float = 0.98, lowest: float = 0
-) -> _Pairing | None:
-    stronger = [one for one in bench.candidates if one.ms > ms and one.budget_used < limit and not one.scout]
-    found = filter(None, (_pairing(bench, outputs, ms, strong, limit, lowest) for strong in stronger))
-    return min(found, key=lambda pairing: pairing.ms, default=None)
-
-
-def _to_beat(bench: Bench) -> float:
-    return min(
-        (one.ms for one in bench.candidates if one.budget_used <= 1), default=bench.job.baseline.teacher_ms
-    )
-
-
-def train_scout(bench: Bench, options: Callable[[float], list[Config]], insist: bool) -> None:
-    """Tries the `options` for the time to beat. The best trains on, if it may pay or they `insist`."""
-    compressor, to_beat = bench.compressor, _to_beat(bench)
-    trials = list({option.shape: option for option in options(to_beat)}.values())
-    steps = bench.steps(_TRIAL, trials[0].ms, 0.3 * bench.left / len(trials))
-    results: list[tuple[float, Draft, Config]] = []
-    for option in trials:
-        if bench.left < (2 + bool(results)) * bench.candidate_seconds:
-            break
-        draft = bench.recover(compressor.original, option.shape, option.ms, steps)
-        outputs = compressor.outputs(draft.model, bench.job.search.pool)
-        pairing = _best_pairing(bench, outputs, option.ms)
-        results.append((pairing.ms if pairing else option.ms + to_beat, draft, option))
-    if not results:
-        return
-    ms, draft, option = min(results, key=lambda result: result[0])
-    if insist or ms < 1.2 * to_beat:
-        steps = bench.steps(_TRAINING, option.ms, bench.left - 2.5 * bench.candidate_seconds)
-        bench.finish(bench.recover(draft, option.shape, option.ms, steps))
-
-
-def pair_up(bench: Bench, insist: bool) -> None:
+def compose(state: SearchState) -> None:
     """Adds the best two candidates in a row, if they may pay; and a more cautious pair, to fall back on."""
-    to_beat = _to_beat(bench)
     pairs = [
-        (pairing, cheap)
-        for cheap in bench.candidates
-        if (pairing := _best_pairing(bench, cheap.outputs, cheap.ms))
+        (pairing, one) for one in state.candidates if (pairing := best_pairing(state, one.outputs, one.ms))
     ]
     if not pairs:
         return
-    pairing, cheap = min(pairs, key=lambda pair: pair[0].ms)
-    safer = _best_pairing(
-        bench, cheap.outputs, cheap.ms, bench.goal.fallback_pressure, _SAFER * pairing.threshold
-    )
-    if not insist and pairing.ms > 1.05 * to_beat:
+    best, first = min(pairs, key=lambda pair: pair[0].ms)
+    if not state.named and best.ms > 1.05 * state.ms_to_beat:
         return
-    bench.clock.announce("Measuring escalation")
-    first, fewer = bench.start(cheap.model), later_workload(bench.job.workload)
-    for own in filter(None, (pairing, safer)):
-        strong = own.strong
-        later = bench.compressor.program(strong.model).start(bench.runtime, fewer)
-        runner = Cascade(cheap.model.spec.head.task, [first, later], [own.threshold])
-        plan = replace(strong.plan, earlier=Earlier(cheap.plan, own.threshold))
-        scout = Scout(cheap.model, own.threshold)
-        bench.candidates.append(
-            evaluate(bench.compressor, bench.goal, strong.model, plan, runner, scout, own.budget_used)
-        )
+    lowest = constants.SAFER_THRESHOLD * best.threshold
+    safer = best_pairing(state, first.outputs, first.ms, state.budget.fallback_ratio, lowest)
+    for pairing in filter(None, (best, safer)):
+        later = pairing.strong.proposal
+        proposal = Proposal((*first.proposal.models, *later.models), (pairing.threshold, *later.thresholds))
+        state.candidates.append(state.evaluator.evaluate_cascade(proposal, pairing.ms, pairing.budget_used))

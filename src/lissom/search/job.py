@@ -1,52 +1,43 @@
 """From a model and its data to all that a search starts with."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from lissom.compress.compressor import Split
 from lissom.compress.pruning import keep_classes
 from lissom.data import splits
 from lissom.data.labels import UNLABELLED, Classes, match_labels, present
 from lissom.data.pool import Pool, Reader, nothing_readable
 from lissom.data.sources import Example
-from lissom.errors import DataError, ModelError, OptionError
+from lissom.errors import DataError, OptionError
 from lissom.metrics import guards
 from lissom.metrics.metric import Metric
 from lissom.metrics.tasks import metric_of
-from lissom.models.anatomy import Upstream, of_encoder
-from lissom.models.convert import convert
-from lissom.models.model import Original
+from lissom.models.adapted import OnlyOutputs, followed_by
+from lissom.models.model import Model, Stage
 from lissom.nn.encoder import Encoder
-from lissom.results import DataUse
-from lissom.runtime.backends import run_all
-from lissom.runtime.selection import EXACT_TOLERANCE, relative_error
-from lissom.runtime.workload import Workload
-from lissom.search.baseline import MIN_INPUTS, Baseline, measure_baseline
-from lissom.search.clock import Clock
-from lissom.search.plan import Plan, Round
+from lissom.results import DataUse, public_name
+from lissom.runtime.backends import Runtime, run_all
+from lissom.runtime.graph import body_and_head, parameter_count
+from lissom.runtime.probe import EXACT_TOLERANCE, relative_error
+from lissom.runtime.workload import Workload, versions
+from lissom.search import constants
+from lissom.search.baseline import Baseline, measure_baseline
+from lissom.search.evaluator import Clock
 from lissom.training.processes import ONE_PROCESS, ProcessGroup
-
-# The search and the final check each take a quarter of the inputs, or about this many.
-_HELD_OUT = 2000
-
-
-@dataclass(frozen=True)
-class Split:
-    pool: Pool
-    outputs: Tensor  # (N, ...) the original's
-    strata: np.ndarray  # (N,) each input's label or, if it has none, a group apart from the labels
-
-    def subset(self, rows: np.ndarray) -> "Split":
-        return Split(self.pool.subset(rows), self.outputs[rows], self.strata[rows])
 
 
 @dataclass(frozen=True)
 class Job:
-    original: Original
+    original: Model
     classes: Classes  # the model's that are kept or, for an embedder, the data's
-    encoder: Encoder  # computes what the original does
+    module: nn.Module  # computes what the original does for those: an encoder, if it has an anatomy
     baseline: Baseline
     metric: Metric
     workload: Workload
@@ -59,16 +50,31 @@ class Job:
     fingerprint: str
     processes: ProcessGroup = ONE_PROCESS
 
-    @property
-    def output_classes(self) -> Classes:
-        return self.classes if self.encoder.spec.named_outputs else Classes.named(())
+    @cached_property
+    def parameters(self) -> int:
+        return parameter_count(self.module)
 
-    def plan(self, rounds: tuple[Round, ...] = (), int8: bool = False, compute: float | None = None) -> Plan:
-        return Plan(rounds, int8, self.seed, self.drawn, self.baseline.runtime, compute)
+    @property
+    def provenance(self) -> dict[str, Any]:
+        name, revision = self.original.name, self.original.revision
+        made_with = {"data_fingerprint": self.fingerprint, "seed": self.seed, "versions": versions()}
+        return {"model": public_name(name, revision), "revision": revision, **made_with}
+
+    def result_of(self, stages: Sequence[Stage]) -> Model:
+        """The model that these stages make, with the original's preprocessing."""
+        original, uncut = self.original, self.module.spec if isinstance(self.module, Encoder) else None
+        return replace(
+            original.with_module(stages[-1].module),
+            signature=replace(original.signature, shape=tuple(self.check.outputs.shape[1:])),
+            classes=self.classes if original.signature.named_outputs else original.classes,
+            earlier=tuple(stages[:-1]),
+            uncut=uncut,
+        )
 
 
 def prepare(
-    original: Original,
+    original: Model,
+    module: nn.Module,
     examples: list[Example],
     set_aside: list[Example] | None,
     *,
@@ -78,67 +84,59 @@ def prepare(
     seed: int,
     workload: Workload,
     clock: Clock,
-    plan: Plan | None,
+    most: int | None = None,
+    teacher_runtime: Runtime | None = None,
 ) -> Job:
-    """Converts the model and checks the conversion, then reads, scores and splits the data."""
-    task, everything = original.spec.head.task, examples + (set_aside or [])
-    if original.spec.gates:
-        raise ModelError(
-            f"{original.name} has gates, and cannot be cut further; slim the model that it came from"
-        )
+    """Reads, scores and splits the data. A replayed plan gives the `most` inputs, and the runtime."""
+    task, everything, upstream = original.task, examples + (set_aside or []), original.module
     if keep_index and task != "embedding":
         raise OptionError("--keep-index is for embedders, and this model is not one; drop the option")
     classes, labels = match_labels(task, original.classes, [example.label for example in everything])
-    encoder, places = convert(original.anatomy), present(task, labels) if only_classes else None
-    # One of lissom's own models may be in int8, which PyTorch only simulates.
-    upstream = Upstream(
-        of_encoder(encoder) if isinstance(original.anatomy.model, Encoder) else original.anatomy, places
-    )
-    if places:
-        encoder, classes = keep_classes(encoder, places), classes.only(places)
-        labels = np.where(labels == UNLABELLED, UNLABELLED, np.searchsorted(places, labels))
-    encoder = encoder.changed().to(workload.device)
+    if only_classes:
+        upstream = followed_by(upstream, OnlyOutputs(places := present(task, labels)))
+        module = keep_classes(module, places) if isinstance(module, Encoder) else upstream
+        classes, labels = (
+            classes.only(places),
+            np.where(labels == UNLABELLED, labels, np.searchsorted(places, labels)),
+        )
+    module = (module.changed() if isinstance(module, Encoder) else module).to(workload.device)
 
-    clock.announce("Checking the conversion, and timing the runtimes")
+    clock.announce("Checking the model, and timing the runtimes")
     order = splits.draw(labels[: len(examples)], limit, seed)
+    drawn = [examples[row] for row in order]
     baseline = measure_baseline(
-        original, upstream, encoder, [examples[row] for row in order], workload, clock, plan
+        upstream, module, original.preprocessing, drawn, workload, clock, teacher_runtime
     )
-    most = plan.inputs if plan else baseline.inputs
-    order = order[:most]
+    order = order[: most or baseline.inputs]
+
     clock.announce(f"Running the original on {len(order):,} inputs")
     reader, check = Reader(original.preprocessing, workload.threads), None
     if set_aside:
         # Read first, so that an input in both places is kept here and never trained on.
-        rows = len(examples) + splits.draw(
-            labels[len(examples) :], min(limit or 4 * _HELD_OUT, max(baseline.inputs // 2, MIN_INPUTS)), seed
-        )
+        count = min(limit or 4 * constants.HELD_OUT, max(baseline.inputs // 2, constants.MIN_INPUTS))
+        rows = len(examples) + splits.draw(labels[len(examples) :], count, seed)
         if not len(check := reader.read([everything[row] for row in rows], labels[rows])):
             raise nothing_readable(reader.unreadable)
-    pool = reader.read([examples[row] for row in order], labels[order])
-    if not len(pool):
+    if not len(pool := reader.read(drawn[: len(order)], labels[order])):
         raise DataError(
             "every input is also in the data for the final check; give other inputs for one of them"
         )
-
+    head = body_and_head(module)[1]
     with torch.no_grad():
-        outputs = run_all(
-            lambda batch: encoder.head(baseline.teacher(batch).to(workload.device)),
-            pool.batches(workload.batch_size),
-        )
+        batches = pool.batches(workload.batch_size)
+        outputs = run_all(lambda batch: head(baseline.teacher.run(batch).to(workload.device)), batches)
     sorter = metric_of(task, outputs, pool.labels, classes.names)
     scored = Split(
         pool, outputs, np.where(pool.labels == UNLABELLED, -1 - sorter.groups(outputs), pool.labels)
     )
-    assigned = splits.assign(
-        scored.strata, sorter.ease(outputs), _pattern(len(pool), needs_check=check is None), seed
-    )
-    train, search = (
-        scored.subset(np.flatnonzero(assigned == part)) for part in (splits.TRAIN, splits.SEARCH)
-    )
-    check = check or pool.subset(np.flatnonzero(assigned == splits.CHECK))
-    final = Split(check, _reference(baseline, encoder, check, workload), check.labels)
-    steering = scored.subset(np.flatnonzero(assigned != splits.CHECK)) if len(train.pool) else scored
+    parts: Sequence[np.ndarray] = np.arange(0), np.arange(0), np.arange(len(pool))
+    if check or len(pool) >= constants.MIN_INPUTS:
+        period = max(4, len(pool) // constants.HELD_OUT)
+        parts = splits.three_ways(scored.strata, period, not check, seed, sorter.ease(outputs))
+    train, search, check = scored.subset(parts[0]), scored.subset(parts[1]), check or pool.subset(parts[2])
+    final = Split(check, _reference(baseline, head, check, workload), check.labels)
+
+    steering = scored.subset(np.union1d(parts[0], parts[1])) if len(train.pool) else scored
     metric = metric_of(task, steering.outputs, steering.pool.labels, classes.names, keep_index)
     _refuse_near_chance(metric, [steering, final] if task == "classes" else [final], len(classes))
     sizes = len(train.pool), len(search.pool), len(check), len(everything)
@@ -146,7 +144,7 @@ def prepare(
     return Job(
         original,
         classes,
-        encoder,
+        module,
         baseline,
         metric,
         workload,
@@ -161,25 +159,19 @@ def prepare(
 
 
 @torch.no_grad()
-def _reference(baseline: Baseline, encoder: Encoder, check: Pool, workload: Workload) -> Tensor:
+def _reference(baseline: Baseline, head: nn.Module, check: Pool, workload: Workload) -> Tensor:
     """The original's outputs in fp32.
 
-    Every photo takes the same path, so a faster runtime that matches the original on some serves for all.
+    Every photo takes the same path through an encoder, so a runtime that matches it on some serves for all.
     """
     workload = replace(workload, batch_size=max(workload.batch_size, 8))
-    if not encoder.spec.is_text and baseline.exact.backend != "pytorch" and len(check) > 4 * MIN_INPUTS:
-        features, first = baseline.program.start(baseline.exact, workload), check.batch(range(8))
-        outputs = run_all(lambda batch: encoder.head(features(batch)), check.batches(workload.batch_size))
+    same_path = not isinstance(head, nn.Identity) and "input_ids" not in baseline.teacher.program.example
+    if same_path and baseline.exact.backend != "pytorch" and len(check) > 4 * constants.MIN_INPUTS:
+        features, first = baseline.teacher.program.start(baseline.exact, workload), check.batch(range(8))
+        outputs = run_all(lambda batch: head(features(batch)), check.batches(workload.batch_size))
         if relative_error(outputs[:8], baseline.upstream(first)) <= EXACT_TOLERANCE:
             return outputs
     return run_all(baseline.upstream, check.batches(workload.batch_size))
-
-
-def _pattern(inputs: int, needs_check: bool) -> tuple[int, ...]:
-    if needs_check and inputs < MIN_INPUTS:
-        return (splits.CHECK,)
-    rest = (splits.TRAIN, splits.SEARCH, *[splits.TRAIN] * max(1, inputs // _HELD_OUT - 3))
-    return (splits.CHECK, *rest) if needs_check else rest
 
 
 def _refuse_near_chance(metric: Metric, parts: list[Split], classes: int) -> None:
@@ -188,7 +180,7 @@ def _refuse_near_chance(metric: Metric, parts: list[Split], classes: int) -> Non
         np.concatenate([part.pool.labels for part in parts]),
     )
     # Neighbours say nothing until there are more inputs than there are neighbours to each.
-    if (labels != UNLABELLED).sum() > (1 if metric.labelled_measure == "accuracy" else MIN_INPUTS):
+    if (labels != UNLABELLED).sum() > (1 if metric.labelled_measure == "accuracy" else constants.MIN_INPUTS):
         score = metric.assess(outputs, outputs, labels).original
         if guards.near_chance(score, classes):
             raise DataError(

@@ -1,193 +1,156 @@
-"""One run of `slim`, from a prepared job to a checked folder and its summary."""
+"""One run of `slim` on a classifier or embedder, from a prepared job to a checked folder and its summary."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from lissom.compress.compressor import Compressor
-from lissom.compress.token_reduction import skip_unused
-from lissom.errors import BudgetError, some
+from lissom.errors import some
 from lissom.nn import Encoder
-from lissom.results import EncoderSummary, public_name
-from lissom.runtime.cascade import Scout
-from lissom.runtime.workload import versions
-from lissom.search import ablation
-from lissom.search.baseline import MIN_INPUTS
-from lissom.search.budget import Goal
-from lissom.search.candidate import Candidate, parameters, shortlist
-from lissom.search.clock import SEARCH_STOPS, Clock, stopped_early
-from lissom.search.final_evaluation import Entry, Verdict, metric
+from lissom.results import Attempt, EncoderSummary
+from lissom.search import ablation, constants
+from lissom.search.budget import StageBudget
+from lissom.search.candidate import Proposal
+from lissom.search.evaluator import Clock
+from lissom.search.final_evaluation import first_passing
 from lissom.search.job import Job
 from lissom.search.levers import Levers
-from lissom.search.plan import Plan, describe_stages
-from lissom.search.state import Bench
-from lissom.search.strategies.prune import Search
-
-# For the result and, to time it against, the original.
-_COMPILING_SECONDS = 150
-
-
-def _reserve(job: Job, clock: Clock) -> float:
-    """Seconds for two final checks and the report."""
-    compiles = job.workload.device != "cpu" and not job.encoder.spec.is_text
-    return (
-        2.5 * job.baseline.seconds
-        + compiles * min(_COMPILING_SECONDS, 0.5 * clock.seconds)
-        + 2 * len(job.check.pool) * job.baseline.teacher_ms / 1000
-        + 0.08 * clock.seconds
-    )
+from lissom.search.plan import Plan, replay
+from lissom.search.search import SEARCH_STOPS, finalists, search, stopped_early
+from lissom.search.stage_check import StageCheck
+from lissom.search.stage_evaluator import StageEvaluator
+from lissom.search.state import SearchState
 
 
-def _replay(job: Job, plan: Plan, clock: Clock) -> Entry:
-    if not (plan.rounds or plan.int8 or plan.earlier):
-        return Entry(skip_unused(job.encoder), plan)
-    if not len(job.search.pool):
-        raise BudgetError(
-            "there are too few inputs to replay this --plan; give the data that it was made with"
+class StageRun:
+    """Searches as it is made, or replays a `plan`. `finish` then does the rest."""
+
+    def __init__(
+        self, job: Job, budget: StageBudget, levers: Levers, plan: Plan | None, clock: Clock
+    ) -> None:
+        self.job, self._budget, self._levers, self._timing_seconds = (
+            job,
+            budget,
+            levers,
+            0.015 * clock.seconds,
         )
-    compressor, earlier = Compressor(job), plan.earlier
-    scout = Scout(_remade(compressor, earlier.plan, clock), earlier.threshold) if earlier else None
-    return Entry(_remade(compressor, plan, clock), plan, scout)
-
-
-def _remade(compressor: Compressor, plan: Plan, clock: Clock) -> Encoder:
-    draft = compressor.original
-    for number, step in enumerate(plan.rounds, 1):
-
-        def stop(done: int, number: int = number, taken: int = step.taken) -> bool:
-            clock.announce(f"Replaying round {number} of {len(plan.rounds)} (step {done + 1} of {taken})")
-            if clock.left < 2 * compressor.job.baseline.seconds:
-                raise BudgetError("this --plan cannot be replayed in time; give more --minutes")
-            return done >= taken
-
-        draft = compressor.advance(draft, step.shape, step.steps, stop, step.compute)
-    return compressor.finish(draft, plan)
-
-
-class Found(NamedTuple):
-    entries: list[Entry]  # for the final check, in order
-    candidates: list[Candidate]
-    compressor: Compressor | None  # unless there was no search, or it was cut short
-    notes: list[str]
-
-
-def search(job: Job, goal: Goal, levers: Levers, plan: Plan | None, clock: Clock) -> Found:
-    """Searches, or replays `plan`."""
-    notes: list[str] = []
-    candidates: list[Candidate] = []
-    compressor, interrupted = None, False
-    if plan:
-        entries = [_replay(job, plan, clock)]
-    elif min(len(job.search.pool), len(job.check.pool)) < MIN_INPUTS / 4:
-        entries = []
-        notes.append(
-            f"Nothing was cut: it takes {MIN_INPUTS} inputs to check a cut, and hundreds to cut much."
+        self._state = state = SearchState(StageEvaluator(job, budget, clock), levers.chosen, levers.named)
+        self._strategies, self._notes = (
+            [strategy(state) for strategy in levers.strategies],
+            [*job.original.notes],
         )
-    else:
-        compressor = Compressor(job)
-        bench = Bench(compressor, goal, clock, _reserve(job, clock))
+        self._cut_short = False
+        if plan:
+            replayed = replay(plan, state.evaluator)
+            as_it_came = not any(step.calibrates or step.cuts for steps in plan.stages for step in steps)
+            self._finalists = [replayed, *[Proposal(replayed.models, exact=True)] * as_it_came]
+            return
+        if min(len(job.search.pool), len(job.check.pool)) < constants.MIN_INPUTS / 4:
+            self._notes.append(
+                f"Nothing was cut: it takes {constants.MIN_INPUTS} inputs to check a cut, "
+                "and hundreds to cut much."
+            )
+        else:
+            self._search()
+        self._finalists = finalists(state)
+
+    def _search(self) -> None:
+        state = self._state
         try:
-            Search(bench, levers).run()
+            search(state, self._strategies)
         except SEARCH_STOPS as stop:
-            if not bench.candidates and not isinstance(stop, KeyboardInterrupt):
+            if not state.candidates and not isinstance(stop, KeyboardInterrupt):
                 raise
-            interrupted = True
-            notes.append(stopped_early(stop))
-        candidates = bench.candidates
-        entries = [Entry(one.model, one.plan, one.scout) for one in shortlist(candidates, goal, levers)]
-        if (
-            not interrupted
-            and not any(candidate.plan.rounds for candidate in candidates)
-            and goal.allowed is not None
-            and (levers.cut or "gates" in levers)
-        ):
-            notes.append("There was no time to try any cut; give more --minutes.")
+            self._cut_short = True
+            self._notes.append(stopped_early(stop))
+            return
+        could_cut = self._budget.allowed is not None and any(one.time_share for one in self._strategies)
+        if could_cut and not any(one.proposal.is_cut for one in state.candidates):
+            self._notes.append("There was no time to try any cut; give more --minutes.")
 
-    # The last resort is no cut at all, which is no gamble on the final check.
-    uncut = skip_unused(job.encoder)
-    if goal.allowed is not None and not (plan and (plan.rounds or plan.int8 or plan.earlier)):
-        if not any(entry.model.spec == uncut.spec and not entry.scout for entry in entries):
-            entries.append(Entry(uncut, job.plan()))
-        entries.append(Entry(uncut, job.plan(), exact=True))
-    return Found(entries, candidates, None if interrupted else compressor, [*job.original.notes, *notes])
-
-
-def finish(
-    job: Job,
-    goal: Goal,
-    found: Found,
-    place: Path,
-    clock: Clock,
-    options: dict[str, Any],
-    hurried: Callable[[], bool],
-) -> tuple[EncoderSummary, Verdict]:
-    """Leaves the model that passes the final check in `place`."""
-    entries, candidates, compressor, notes = found
-    provenance = {
-        "model": public_name(job.original.name, job.original.revision),
-        "revision": job.original.revision,
-        "data_fingerprint": job.fingerprint,
-        "seed": job.seed,
-        "versions": versions(),
-    }
-    verdict = metric(job, goal, entries, place, provenance, clock)
-    final, scout = verdict.entry.model, verdict.entry.scout
-
-    chosen = next((candidate for candidate in candidates if candidate.plan is verdict.entry.plan), None)
-    clock.announce("Measuring what each lever bought")
-    gains = (
-        ablation.gains(compressor, chosen, candidates, verdict.model.runtime, clock)
-        if compressor and chosen and not hurried()
-        else []
-    )
-    unchecked = goal.unchecked(job)
-    summary = EncoderSummary(
-        model=job.original.name,
-        revision=job.original.revision,
-        task=final.spec.head.task,
-        text=final.spec.is_text,
-        goal=str(goal),
-        description=describe_stages(final, scout, job.encoder.spec),
-        quality=verdict.quality,
-        speed=verdict.speed,
-        parameters=(parameters(final, scout), job.encoder.parameter_count),
-        preprocessing=str(job.original.preprocessing),
-        data=job.use,
-        unchecked_classes=unchecked,
-        notes=[*notes, *_cautions(job, verdict, unchecked)],
-        layers=ablation.layers(final.spec, job.encoder.spec),
-        gains=gains,
-        attempts=ablation.attempts(job, goal, candidates, verdict),
-        changes=list(ablation.changes(job, verdict).values()),
-        adaptation=ablation.adaptation(job, goal, verdict),
-        options=options,
-        seconds=clock.elapsed,
-    )
-    return summary, verdict
-
-
-def _cautions(job: Job, verdict: Verdict, unchecked: list[str]) -> list[str]:
-    notes = [
-        f"A model ({describe_stages(entry.model, entry.scout, job.encoder.spec)}) {objection} in the "
-        "final check, "
-        "so a safer one replaced it."
-        for entry, objection in verdict.failures
-    ]
-    models = [verdict.entry.model, *([verdict.entry.scout.model] if verdict.entry.scout else [])]
-    if any(gates.attention for model in models for gates in model.spec.gates):
-        notes.append("Only PyTorch skips single heads: model.onnx, on any runtime, computes and masks them.")
-    if unchecked:
-        names = some(name.split(",")[0] if job.classes.wordnet else name for name in unchecked)
-        notes.append(f"Too few inputs to check these classes one by one: {names}.")
-    notes += job.use.notes(job.original.preprocessing)
-    if not job.encoder.spec.named_outputs:
-        notes.append(
-            "The budget was put on searching the original's vectors, so an index of them can stay."
-            if job.metric.measure == "recall"
-            else "This is a new model: embed stored items again, and do not mix old and new vectors."
+    def finish(
+        self, place: Path, options: dict[str, Any], hurried: Callable[[], bool]
+    ) -> tuple[EncoderSummary, StageCheck]:
+        """Leaves the model that passes the final check in `place`. If `hurried`, there is no ablation."""
+        job, state, budget = self.job, self._state, self._budget
+        final, check, failures = first_passing(
+            self._finalists,
+            partial(StageCheck, job, budget, place, self._timing_seconds),
+            lambda proposal: proposal.describe(job.module),
+            budget,
+            state.evaluator,
         )
-    if len(job.classes) < len(job.original.classes):
-        notes.append(
-            f"The model knows only these {len(job.classes)} classes, and gives one of them for any input."
+        chosen = next((one for one in state.candidates if one.proposal is final), None)
+        adaptation, unchecked, failed = (
+            check.adaptation(),
+            budget.unchecked(job),
+            [one for one, _ in failures],
         )
-    return notes
+        explains = not (self._cut_short or hurried())
+        gains = ablation.gains(state, self._strategies, chosen) if chosen and explains else []
+        attempts = [
+            Attempt(
+                one.proposal.describe(job.module),
+                one.ms,
+                one.quality.score,
+                one.quality.agreement.value,
+                one.divergence,
+                None if budget.allowed is None else one.budget_used,
+                "chosen"
+                if one is chosen
+                else "failed the final check"
+                if one.proposal in failed
+                else "tried",
+            )
+            for one in state.candidates
+        ]
+        summary = EncoderSummary(
+            model=job.original.name,
+            revision=job.original.revision,
+            task=job.original.task,
+            text=job.original.is_text,
+            goal=str(budget),
+            description=final.describe(job.module),
+            quality=check.quality,
+            speed=check.speed,
+            parameters=(final.parameters, job.parameters),
+            preprocessing=str(job.original.preprocessing),
+            data=job.use,
+            unchecked_classes=unchecked,
+            notes=[*self._notes, *(note for _, note in failures), *self._cautions(final, unchecked)],
+            levers_not_applicable=self._levers.not_applicable,
+            layers=ablation.layers(final.models[-1].module, job.module),
+            gains=gains,
+            attempts=attempts,
+            changes=list(ablation.changes(job, check.outputs).values()),
+            adaptation=adaptation,
+            trace=state.evaluator.trace,
+            options=options,
+            seconds=state.evaluator.seconds_spent,
+        )
+        return summary, check
+
+    def _cautions(self, final: Proposal, unchecked: list[str]) -> list[str]:
+        job, notes = self.job, []
+        encoders = [model.module for model in final.models if isinstance(model.module, Encoder)]
+        if not job.original.anatomy and (unused := self._levers.not_applicable):
+            notes.append(f"These levers do not apply to this model: {', '.join(unused)}.")
+        if any(gates.attention for model in encoders for gates in model.spec.gates):
+            notes.append(
+                "Only PyTorch skips single heads: model.onnx, on any runtime, computes and masks them."
+            )
+        if unchecked:
+            names = some(name.split(",")[0] if job.classes.wordnet else name for name in unchecked)
+            notes.append(f"Too few inputs to check these classes one by one: {names}.")
+        notes += job.use.notes(job.original.preprocessing)
+        if not job.original.signature.named_outputs:
+            notes.append(
+                "The budget was put on searching the original's vectors, so an index of them can stay."
+                if job.metric.measure == "recall"
+                else "This is a new model: embed stored items again, and do not mix old and new vectors."
+            )
+        if len(job.classes) < len(job.original.classes):
+            notes.append(
+                f"The model knows only these {len(job.classes)} classes, and gives one of them for any input."
+            )
+        return notes

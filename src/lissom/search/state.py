@@ -1,85 +1,75 @@
-"""What the parts of the search share: the clock, the runtime, and the candidates so far."""
+"""What the strategies share, and what a strategy is."""
 
-import math
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from typing import ClassVar
 
-from torch import Tensor
-
-from lissom.compress.compressor import Compressor, Draft
-from lissom.nn import Encoder
-from lissom.runtime.backends import Runner
-from lissom.search.budget import Goal
-from lissom.search.candidate import Candidate, evaluate
-from lissom.search.clock import Clock
-from lissom.search.plan import Plan, Shape, describe
+from lissom.compress.compressor import Compressed, Step
+from lissom.compress.shape import SkipUnused
+from lissom.models.model import Model
+from lissom.search.candidate import Candidate
+from lissom.search.stage_evaluator import StageEvaluator
 
 
-@dataclass(frozen=True)
-class Stint:
-    """One round of recovery. More passes over the same inputs than these stop helping."""
+class SearchState:
+    """The candidates so far. It is whole after each one, so a search can be stopped at any point."""
 
-    epochs: float
-    fallback: bool = False
-
-
-class Bench:
-    def __init__(self, compressor: Compressor, goal: Goal, clock: Clock, reserve: float) -> None:
-        """`reserve` seconds of the clock are left for what comes after."""
-        self.compressor, self.goal, self.clock, self.job = compressor, goal, clock, compressor.job
+    def __init__(self, evaluator: StageEvaluator, levers: Collection[str], named: bool = False) -> None:
+        self.evaluator, self.job, self.budget = evaluator, evaluator.job, evaluator.budget
+        self.levers, self.named = levers, named  # those that may be used, and whether the user named them
         self.candidates: list[Candidate] = []
-        self.reserve, self.runtime, self.int8 = reserve, self.job.baseline.runtime, False
-        self.candidate_seconds, self._step_seconds_per_ms = self.job.baseline.seconds, 0.0
+        self.original = evaluator.compressor.original
+        self.uncut = evaluator.apply(self.original, SkipUnused())
+        self.best = self.original  # the float model that later strategies build on
+        self.finishing: tuple[Step, ...] = ()  # what every model goes through last
 
-    @property
-    def left(self) -> float:
-        return self.clock.left - self.reserve
-
-    def pressure(self, candidate: Candidate) -> float:
-        return float(self.goal.pressure(candidate.speedup, candidate.size, candidate.budget_used))
-
-    def steps(self, stint: Stint, ms: float, seconds: float) -> int:
-        """For a model that takes `ms` an input."""
-        # Before any step has been timed: the teacher's pass, and three of the student's in PyTorch.
-        guess = self.compressor.step_inputs * (self.job.baseline.teacher_ms + 10 * ms) / 1000
-        step_seconds = self._step_seconds_per_ms * ms or guess
-        wanted = stint.epochs * max(len(self.job.train.pool), 400) / self.compressor.step_inputs
-        return max(0, math.floor(min(wanted, seconds / step_seconds)))
-
-    def recover(
-        self, parent: Draft, shape: Shape, ms: float, steps: int, compute: float | None = None
-    ) -> Draft:
-        original = self.job.encoder.spec
-        activity = (
-            "Training the gates"
-            if compute
-            else f"Recovering: {describe(shape.applied_to(original), original)}"
-        )
-
-        starts: list[float] = []
-
-        def stop(step: int) -> bool:
-            starts.append(self.clock.elapsed)
-            self.clock.announce(f"{activity} (step {step + 1} of {steps})")
-            return self.left < self.candidate_seconds
-
-        draft = self.compressor.advance(parent, shape, steps, stop, compute)
-        if len(starts) > 2:
-            # The first step also prepares kernels.
-            self._step_seconds_per_ms = (starts[-1] - starts[1]) / (len(starts) - 2) / ms
-        return draft
-
-    def start(self, model: Encoder) -> Runner:
-        return self.compressor.start(model, self.runtime)
-
-    def add(self, model: Encoder, plan: Plan, runner: Runner, outputs: Tensor | None = None) -> Candidate:
-        self.candidates.append(evaluate(self.compressor, self.goal, model, plan, runner, outputs=outputs))
+    def add(self, model: Compressed, *steps: Step, **predicted: float) -> Candidate:
+        """Finishes and measures a model, after any `steps`."""
+        self.candidates.append(self.evaluator.evaluate(model, (*steps, *self.finishing), predicted))
         return self.candidates[-1]
 
-    def finish(self, draft: Draft, compute: float | None = None) -> Candidate:
-        """Any gates are held to `compute`."""
-        self.clock.announce(f"Measuring: {describe(draft.model.spec, self.job.encoder.spec)}")
-        started, plan = self.clock.elapsed, self.job.plan(draft.rounds, self.int8, compute)
-        model = self.compressor.finish(draft, plan)
-        candidate = self.add(model, plan, self.start(model))
-        self.candidate_seconds = self.clock.elapsed - started
-        return candidate
+    @property
+    def uncut_ms(self) -> float:
+        """The time of the original once it is finished as every model is."""
+        return next(one.ms for one in self.candidates if one.proposal.models[0].steps[1:] == self.finishing)
+
+    @property
+    def ms_to_beat(self) -> float:
+        fitting = (one.ms for one in self.candidates if one.budget_used <= 1)
+        return min(fitting, default=self.job.baseline.teacher_ms)
+
+    def constraint_ratio(self, candidate: Candidate) -> float:
+        return float(self.budget.constraint_ratio(candidate.speedup, candidate.size, candidate.budget_used))
+
+
+class Strategy(ABC):
+    """A source of candidates. It proposes steps, and leaves making and measuring them to the evaluator."""
+
+    levers: ClassVar[tuple[str, ...]]  # as `--levers` names them
+    adaptive: ClassVar = False  # whether it is tried only with `--adaptive`, or by name
+    shrinks: ClassVar = False  # whether it removes parameters
+    # Its share of the time, beside the others'. One with none is quick, and always runs first.
+    time_share: ClassVar[float] = 1
+
+    def __init__(self, state: SearchState) -> None:
+        self.state, self.evaluator, self.job, self.budget = state, state.evaluator, state.job, state.budget
+
+    @classmethod
+    @abstractmethod
+    def obstacles(cls, model: Model) -> dict[str, str]:
+        """For each of its levers that does not apply to this model, what it needs."""
+
+    @abstractmethod
+    def propose(self) -> None:
+        """Adds candidates to the state."""
+
+    def propose_first_stage(self, thorough: bool) -> None:  # noqa: B027 - optional
+        """Adds a candidate that is too cheap to trust alone, if that takes more than `propose` does."""
+
+    @property
+    def trains_first_stage(self) -> bool:
+        return type(self).propose_first_stage is not Strategy.propose_first_stage
+
+    def ablation(self, final: Compressed) -> Iterator[tuple[str, Compressed]]:
+        """Float models with one more of its levers each, on the way to `final`, by the lever's title."""
+        return iter(())

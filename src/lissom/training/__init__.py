@@ -1,1 +1,1 @@
-"""The one training loop, and its loss terms."""
+"""The one training loop, with its losses, teacher cache, checkpoints and processes."""

@@ -1,4 +1,4 @@
-"""What a killed run goes on from: one file, replaced whole, that holds no pickle."""
+"""The checkpoint that a stopped run resumes from: one file, replaced whole, that holds no pickle."""
 
 import json
 from dataclasses import asdict, dataclass, field

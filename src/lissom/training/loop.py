@@ -31,8 +31,8 @@ def adamw(groups: Any, lr: float) -> torch.optim.Optimizer:
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """The rate rises quickly, and falls to zero at `steps`."""
+class TrainingConfig:
+    """The settings of one run. The rate rises quickly, and falls to zero at `steps`."""
 
     steps: int
     learning_rate: float
@@ -62,10 +62,10 @@ class Trainer:
         self,
         student: nn.Module,
         terms: Mapping[str, LossTerm],
-        recipe: Recipe,
+        training: TrainingConfig,
         processes: ProcessGroup = ONE_PROCESS,
     ) -> None:
-        self.step, self._terms, self._recipe, self._processes = 0, terms, recipe, processes
+        self.step, self._terms, self._training, self._processes = 0, terms, training, processes
         self._student, self._parallel = student, processes.parallel(student)
         named = {name: one for name, one in student.named_parameters() if one.requires_grad}
         own = list(named.values())
@@ -73,25 +73,25 @@ class Trainer:
         self._halves = [pair for pair in zip(own, self._weights, strict=True) if pair[0] is not pair[1]]
         boosted: dict[float, list[Tensor]] = {}
         for name, weight in zip(named, self._weights, strict=True):
-            boosted.setdefault(recipe.boosts.get(name, 1.0), []).append(weight)
+            boosted.setdefault(training.boosts.get(name, 1.0), []).append(weight)
         groups = [{"params": weights, "scale": scale} for scale, weights in boosted.items()]
-        if recipe.relative:
+        if training.relative:
             groups = [
                 {"params": [one], "scale": float(one.detach().square().mean().sqrt())}
                 for one in self._weights
             ]
-        made = recipe.optimiser(groups, lr=recipe.learning_rate)
+        made = training.optimiser(groups, lr=training.learning_rate)
         self._optimisers = made if isinstance(made, list) else [made]
 
     def run(
         self, batches: Iterable[TrainingBatch], stop: Callable[[int], bool] = lambda step: False
     ) -> History:
-        """It ends early, with good weights, at the leader's `stop(step)` or a gradient that is not finite."""
-        history, recipe = History(), self._recipe
+        """Trains until the last step, the main process's `stop(step)`, or a gradient that is not finite."""
+        history, training = History(), self._training
         self._student.train()
         norms = (part for part in self._student.modules() if getattr(part, "track_running_stats", False))
         batches, statistics = iter(batches), [buffer for norm in norms for buffer in norm.buffers()]
-        while self.step < recipe.steps:
+        while self.step < training.steps:
             # Asked before a train_batch is taken, so that a later run can go on with it.
             history.stopped = self._processes.broadcast(self._processes.is_main and stop(self.step))
             if history.stopped or (train_batch := next(batches, None)) is None:
@@ -103,10 +103,10 @@ class Trainer:
                 for buffer, good in zip(statistics, before, strict=True):
                     buffer.copy_(good)
                 break
-            rate = min((self.step + 1) / math.ceil(_WARM_UP * recipe.steps), 1 - self.step / recipe.steps)
+            rate = min((self.step + 1) / math.ceil(_WARM_UP * training.steps), 1 - self.step / training.steps)
             for optimiser in self._optimisers:
                 for group in optimiser.param_groups:
-                    group["lr"] = recipe.learning_rate * rate * group["scale"]
+                    group["lr"] = training.learning_rate * rate * group["scale"]
                 optimiser.step()
             self._round_to_halves()
             self.step += 1
@@ -122,7 +122,7 @@ class Trainer:
     @torch.enable_grad()
     def _backward(self, train_batch: TrainingBatch) -> dict[str, float]:
         self._forget_gradients()
-        with torch.autocast(self._weights[0].device.type, torch.bfloat16, enabled=self._recipe.bf16):
+        with torch.autocast(self._weights[0].device.type, torch.bfloat16, enabled=self._training.bf16):
             outputs = self._parallel(**train_batch.inputs)
         losses = {name: term(outputs, train_batch.targets) for name, term in self._terms.items()}
         # The processes' gradients are averaged, and their parts of a step need not be equal.

@@ -56,7 +56,7 @@ class ProcessGroup:
     def together(self, work: Callable[..., Value], *arguments: Any, **own: Any) -> Value:
         """Has the processes that `serve` call `work(processes, *arguments)` too.
 
-        Only the leader's call gets `own`.
+        Only the main process's call gets `own`.
         """
         if self.state:
             torch.save((work, arguments), message := io.BytesIO())
@@ -64,7 +64,7 @@ class ProcessGroup:
         return work(self, *arguments, **own)
 
     def serve(self, device: str) -> None:
-        """Works with the leader until it calls `dismiss`. Tensors on its GPU arrive on this `device`."""
+        """Works with the main process until it calls `dismiss`. Tensors on its GPU arrive on `device`."""
         places = {f"cuda:{index}": device for index in range(torch.cuda.device_count())}
         while message := self.broadcast(b""):
             # From a process of the same launch, and never from a file.

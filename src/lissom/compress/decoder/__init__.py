@@ -1,1 +1,1 @@
-"""`slim` for causal language models, which stay stock checkpoints."""
+"""Pruning and distillation of causal language models."""

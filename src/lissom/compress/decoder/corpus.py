@@ -1,4 +1,4 @@
-"""The user's texts in batches, with what the original makes of them."""
+"""A language model's texts: their splits, their batches, and the original's hidden states for them."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -18,13 +18,13 @@ from lissom.models.families.decoder import Decoder
 from lissom.results import DataUse, Perplexity
 
 MIN_TEXTS, MAX_TEXTS = 24, 40_000
-# The search and the final check each take this share of the texts.
-_HELD_OUT = 1 / 8
+# The search and the final check each take one text in this many.
+_HELD_OUT = 8
 
 
 @dataclass(frozen=True)
 class Texts:
-    """Each split in an order of which every prefix is an even sample."""
+    """The three splits, each in an order of which every prefix is an even sample."""
 
     train: Pool
     search: Pool
@@ -54,15 +54,14 @@ def read_texts(
     # Read first, so that a text in both places is kept here and never trained on.
     check = read(set_aside) if set_aside else None
     pool = read(examples)
-    held = round(_HELD_OUT * len(pool))
     if len(pool) < MIN_TEXTS or (check is not None and len(check) < 2):
         raise DataError(
             f"it takes {MIN_TEXTS} different texts to cut a language model, "
             "and two more in any data for the check; "
             "give more, one a line or a row"
         )
-    search, train = pool.subset(range(held)), pool.subset(range(held if check else 2 * held, len(pool)))
-    check = check or pool.subset(range(held, 2 * held))
+    train, search, held = map(pool.subset, splits.three_ways(np.zeros(len(pool)), _HELD_OUT, not check, seed))
+    check = check or held
     sizes = len(train), len(search), len(check), len(examples) + len(set_aside or ())
     return Texts(
         train,

@@ -12,7 +12,7 @@ from lissom.data.documents import real
 from lissom.metrics.language import NextToken
 from lissom.models.families.decoder import Decoder
 from lissom.runtime.workload import has_fast_bf16
-from lissom.training.loop import Recipe, Trainer, TrainingBatch
+from lissom.training.loop import Trainer, TrainingBatch, TrainingConfig
 from lissom.training.processes import ONE_PROCESS, ProcessGroup
 
 # Each takes 18 bytes in training.
@@ -85,5 +85,5 @@ def _train(
             logits = decoder.logits(ours), decoder.logits(theirs)
         return NextToken().divergence(*logits)
 
-    recipe = Recipe(steps, _RATE, bf16, relative=True)
-    return Trainer(Student(decoder), {"outputs": divergence}, recipe, processes).run(batches(), stop).steps
+    training = TrainingConfig(steps, _RATE, bf16, relative=True)
+    return Trainer(Student(decoder), {"outputs": divergence}, training, processes).run(batches(), stop).steps

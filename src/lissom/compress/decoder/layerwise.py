@@ -1,4 +1,4 @@
-"""Cutting block by block: rank the units on the original's stream, cut, refit, and feed the cut output on."""
+"""Layerwise pruning: each block in turn is ranked, pruned, and refitted to the original's residual stream."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -23,7 +23,7 @@ from lissom.runtime.workload import return_free_memory
 
 @dataclass
 class Branch:
-    """One cut of the model, as far as the walk has come."""
+    """One cut of the model, as far as it has been made."""
 
     outline: Outline
     config: Any
@@ -42,7 +42,7 @@ class _Run:
 
 @dataclass(frozen=True)
 class LayerwisePruner:
-    """`usage` has the Fisher scores of "3.heads", "3.neurons" and the like."""
+    """Prunes a decoder block by block. `usage` has the Fisher scores of "3.heads" and the like."""
 
     decoder: Decoder
     usage: Mapping[str, Usage]
@@ -59,7 +59,7 @@ class LayerwisePruner:
         """For each outline, the last hidden state of each `testing` batch. The decoder is not changed."""
         # A small sample wants a strong ridge, and trying the others would take most of the time.
         quick = replace(self, ridges=self.ridges[2:3])
-        branches, norm = quick._walk(outlines, lambda index, block: None), self.decoder.final_norm
+        branches, norm = quick._prune(outlines, lambda index, block: None), self.decoder.final_norm
         with torch.no_grad():
             return [[norm(state) for state in branch.states[len(self.learning) :]] for branch in branches]
 
@@ -70,12 +70,12 @@ class LayerwisePruner:
         def put(index: int, block: nn.Module | None) -> None:
             blocks[index] = block or nn.Identity()
 
-        (branch,) = self._walk([outline], put)
+        (branch,) = self._prune([outline], put)
         adopt(self.decoder, (blocks[index] for index in outline.layers), branch.config)
         return {"layers": list(outline.layers), **branch.kept}
 
     @torch.no_grad()
-    def _walk(
+    def _prune(
         self, outlines: Sequence[Outline], made: Callable[[int, nn.Module | None], None]
     ) -> list[Branch]:
         decoder, depth = self.decoder, len(self.decoder.blocks)
@@ -105,7 +105,7 @@ class LayerwisePruner:
                     block = rebuilt(layer, place := branch.outline.layers.index(index), branch.config, keep)
                     if keep or branch.states is not states:
                         middle = original.taps[layer.second_norm][0] if "heads" in keep else None
-                        branch.states = self._mended(
+                        branch.states = self._refitted(
                             layer_of(block, place, branch.config),
                             branch.states,
                             calls,
@@ -146,7 +146,7 @@ class LayerwisePruner:
         rows = nn.functional.pad(original.taps[_last(layer)][0].float(), (0, 1), value=1.0)
         return pruning.rank(replace(self.usage[f"{index}.neurons"], gram=(rows.T @ rows).cpu())).order
 
-    def _mended(
+    def _refitted(
         self, layer: Layer, states: list[Tensor], calls: Sequence[Call], middle: Tensor | None, wanted: Tensor
     ) -> list[Tensor]:
         """Refits the layer to the original's stream: at its end, and in its `middle` if it lost heads."""

@@ -1,4 +1,4 @@
-"""Least squares on a sublayer's last projection, so that the stream comes back to the original's.
+"""Refits a sublayer's last projection, so that the residual stream comes back to the original's.
 
 The target is the original's stream itself, so each block also makes up for what those before it lost. With
 experts, that folds the work of those that were removed into those that now get their tokens.
@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from lissom.training.ridge import solve_ridge
 
 # Shares of each input's own variance. The one that does best on tokens that were not fitted is taken.
 RIDGES = (0.003, 0.03, 0.3, 3.0)
@@ -37,10 +39,10 @@ def refit(
         known, unseen, due = inputs[learning], inputs[~learning], missing[rows[~learning]]
         gram, products = known.T @ known, known.T @ missing[rows[learning]]
         spread = gram.diagonal() + 0.05 * gram.diagonal().mean() + 1e-30
-        changes = [torch.zeros_like(products)]
-        for ridge in ridges:
-            factor, failed = torch.linalg.cholesky_ex(gram + (ridge * spread).diag())
-            changes += [] if failed else [torch.cholesky_solve(products, factor)]
+        changes = [
+            torch.zeros_like(products),
+            *(solve_ridge(gram, products, ridge * spread) for ridge in ridges),
+        ]
         best = min(changes, key=lambda change: float((due - unseen @ change).square().sum()))
         weight += best.T.to(weight.dtype)
         missing.index_add_(0, rows, inputs @ best, alpha=-1)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from lissom.errors import ModelError
-from lissom.models.anatomy import Anatomy, Reading, Sublayer
+from lissom.models.adapted import Reading
+from lissom.models.anatomy import Anatomy, Sublayer
 from lissom.models.families import parts
 from lissom.nn import EncoderSpec, HeadSpec, LayerSpec, PatchSpec
 
@@ -52,7 +53,7 @@ class VisionTable:
             head=self.head,
             activation=parts.activation_of(self.activation),
             eps=getattr(self.blocks[0][0].norm, "eps", 0.0),
-            gated=sum(linear.out_features for linear in mlp.up) == 2 * mlp.units,
+            glu=sum(linear.out_features for linear in mlp.up) == 2 * mlp.units,
         )
         if self.window and any(side % self.window for grid in spec.grids for side in grid):
             raise ModelError(

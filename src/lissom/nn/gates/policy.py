@@ -1,4 +1,4 @@
-"""Gates: before a block, each input decides what it needs of it.
+"""The gates before a block, which choose the tokens, heads and sublayers that each input uses.
 
 B is the batch, L the columns of its padded tokens, D the width and H the heads.
 """
@@ -69,7 +69,7 @@ def size_bias(sizes: Tensor) -> Tensor:
 
 
 class Policy(nn.Module):
-    """One block's gates. They learn from their choices, and teach the tokens nothing."""
+    """One block's gates. No gradient flows from them into the tokens."""
 
     def __init__(self, spec: EncoderSpec, index: int) -> None:
         super().__init__()

@@ -46,7 +46,7 @@ def _columns(mask: Tensor, multiple: int) -> tuple[Tensor, Tensor]:
 def folded(tokens: Ragged, keep: Tensor, prefix: int, multiple: int | None) -> Ragged:
     """Merges each token that `keep` (B, L) lets go into the kept one that it is most like.
 
-    The rest close ranks, in a number of columns that is a `multiple`. With None they stay in place.
+    The rest are compacted, into a number of columns that is a `multiple`. With None they stay in place.
     """
     x, sizes, present, origins, homes = tokens
     present, own, gone = present * keep, sizes * keep, sizes * (1 - keep)

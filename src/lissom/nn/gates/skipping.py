@@ -49,7 +49,7 @@ def _mixed(
 
 
 class Masking:
-    """Each method gives a sublayer's change (B, L, D).
+    """Computes every sublayer and masks what is off. Each method gives its change (B, L, D).
 
     Only the first `asking` tokens ask, if that is given.
     """
@@ -74,14 +74,14 @@ class Masking:
 
 
 class Padded(Masking):
-    """With fused attention, and no gradient for the gates."""
+    """Masking with fused attention, and no gradient for the gates."""
 
     def attention(self, part: Attention, tokens: Ragged, heads: Tensor | None, asking: int | None) -> Tensor:
         return part.down(_mixed(part, part.up(part.entering(tokens.x)), tokens, heads, asking))
 
 
 class Packed(Masking):
-    """An input that skips a sublayer still sends its first token through, as no tensor may be empty."""
+    """Computes only the tokens in use, and each input's first, since no tensor may be empty."""
 
     # A runtime builds new kernels for each shape that it meets.
     multiple = 8
@@ -113,7 +113,7 @@ class Packed(Masking):
 
 
 class Exact(Masking):
-    """Inputs that chose the same heads share their matrix products."""
+    """Also skips single heads. Inputs that chose the same heads share their matrix products."""
 
     multiple = 1
 

@@ -1,191 +1,159 @@
 """One run of `slim` on a language model, from its texts to a checked checkpoint and its summary."""
 
 import gc
-import math
 import shutil
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from lissom.compress.decoder.corpus import Texts
-from lissom.errors import BudgetError, ModelError
 from lissom.models import language as languages
 from lissom.models.families.decoder import Decoder
-from lissom.models.language import LanguageModel
-from lissom.results import Generation, LanguageAttempt, LanguageSpeed, LanguageSummary, Perplexity
+from lissom.results import Generation, LanguageAttempt, LanguageSpeed, LanguageSummary
 from lissom.runtime.backends import precision_name
-from lissom.runtime.workload import Workload, versions
-from lissom.search.clock import SEARCH_STOPS, Clock, stopped_early
-from lissom.search.decoder import throughput
-from lissom.search.decoder.evaluator import Aim, Attempt, Plan, Search
-from lissom.training.processes import ProcessGroup
+from lissom.runtime.workload import versions
+from lissom.search.budget import Budget
+from lissom.search.decoder import strategy, throughput
+from lissom.search.decoder.evaluator import DecoderCandidate, DecoderEvaluator, DecoderPlan
+from lissom.search.final_evaluation import first_passing
+from lissom.search.search import SEARCH_STOPS, stopped_early
 
-# A cut never adds work, but the two models are timed one after the other, and a machine drifts.
-_DRIFT = 0.8
-
-
-def _shortlist(search: Search, aim: Aim, replayed: bool) -> list[Attempt]:
-    """The best that is expected to meet the aim, and one safer."""
-    attempts = search.attempts
-    if replayed:
-        return attempts
-    if aim.rise is None:
-        fitting = [one for one in attempts if (one.speedup or 1) >= 0.97 * (aim.speedup or 1)]
-        return sorted(fitting, key=lambda one: one.quality.divergence)[:2]
-    fitting = [one for one in attempts if search.cautious_rise(one) <= math.log1p(aim.rise / 100)]
-    return sorted(fitting, key=lambda one: one.size)[:2]
+# An original with more weights than this is not held beside the result, and is timed before it.
+_MAX_BYTES_BESIDE = 1_000_000_000
 
 
-def _objection(aim: Aim, quality: Perplexity, speedup: float, size: float) -> str | None:
-    if aim.rise is not None and not quality.loss.value <= aim.rise + 1e-6:
-        return f"raised perplexity by {quality.loss.value:.1f}%"
-    if speedup < (aim.speedup or _DRIFT):
-        return f"was {speedup:.2f}x as fast as the original"
-    return f"had {size:.0%} of the parameters" if size > (aim.size or 1) else None
+class DecoderCheck:
+    """Puts a candidate's checkpoint in `place`, or with none the original's, and loads it again."""
 
+    compute = None
 
-def search(
-    language: LanguageModel,
-    dtype: torch.dtype,
-    texts: Texts,
-    aim: Aim,
-    plan: Plan | None,
-    workload: Workload,
-    clock: Clock,
-    processes: ProcessGroup,
-    seed: int,
-) -> tuple[Search, list[str]]:
-    """Searches, or replays `plan`. Also gives notes for the summary."""
-    if getattr(language.config, "quantization_config", None):
-        raise ModelError(f"{language.name} is quantised; slim its bf16 release, and quantise the result")
-    search = Search(language, dtype, texts, workload, seed, clock, processes)
-    try:
-        search.replay(plan) if plan else search.run(aim)
-    except (*SEARCH_STOPS, OSError) as stop:
-        if not search.attempts:
-            raise
-        return search, [stopped_early(stop)]
-    return search, []
-
-
-def finish(
-    search: Search,
-    notes: list[str],
-    dtype: torch.dtype,
-    aim: Aim,
-    plan: Plan | None,
-    place: Path,
-    options: dict[str, Any],
-) -> tuple[LanguageSummary, Decoder]:
-    """Leaves the checkpoint that passes the final check in `place`, and returns it, loaded from there."""
-    language, texts, workload, clock, notes = (
-        search.language,
-        search.texts,
-        search.workload,
-        search.clock,
-        [*notes],
-    )
-    clock.announce("Timing the original")
-    original, prompts = search.take_original(), throughput.sample_prompts(texts.check)
-    written, before = (
-        throughput.continuations(original, prompts),
-        throughput.measure_throughput(original, texts.check, workload.batch_size),
-    )
-    del original
-
-    failures: dict[Path, str] = {}
-    may_stay_uncut = (
-        plan.outline == search.whole if plan else aim.rise is not None or (aim.size, aim.speedup) == (1, None)
-    )
-    for attempt in [*_shortlist(search, aim, bool(plan)), *[None] * may_stay_uncut]:
-        clock.announce("Reloading and checking")
+    def __init__(self, evaluator: DecoderEvaluator, place: Path, candidate: DecoderCandidate | None) -> None:
+        language, texts, size = evaluator.language, evaluator.texts.check, evaluator.workload.batch_size
         for file in place.iterdir():
             file.unlink()
-        if attempt is None:
-            languages.save(search.open(), language.tokenizer, place, language.dtype)
-        for file in attempt.place.iterdir() if attempt else ():
-            shutil.move(file, place)
-        saved = LanguageModel.find(place)
-        assert saved
+        if candidate:
+            shutil.copytree(candidate.place, place, copy_function=_linked, dirs_exist_ok=True)
+        else:
+            languages.save(evaluator.take_original(), language.tokenizer, place, language.dtype)
+        self.prompts, beside = throughput.sample_prompts(texts), [evaluator.take_original()]
+        self.originally_written, earlier = throughput.continuations(beside[0], self.prompts), []
+        if throughput.weight_bytes(beside[0]) > _MAX_BYTES_BESIDE:
+            earlier = throughput.measure_throughput([beside.pop()], texts, size)
         gc.collect()
-        decoder = saved.open(dtype, workload.device)
-        quality, after = (
-            search.check.perplexity(decoder),
-            throughput.measure_throughput(decoder, texts.check, workload.batch_size),
+        self.decoder = languages.reopened(place, evaluator.dtype, evaluator.workload.device)
+        self.quality, self.size = evaluator.check.perplexity(self.decoder), candidate.size if candidate else 1
+        self.before, self.after = (
+            *earlier,
+            *throughput.measure_throughput([*beside, self.decoder], texts, size),
         )
-        if attempt is None or not (
-            objection := _objection(aim, quality, before.seconds / after.seconds, attempt.size)
-        ):
-            break
-        failures[attempt.place] = objection
-        notes.append(
-            f"A model ({attempt.plan.outline.describe(search.whole)}) {objection} in the final check."
-        )
-        decoder.blocks.to("meta")  # frees them before the next model is read
-    else:
-        reason = f"the best one {next(iter(failures.values()))}" if failures else "none came close"
-        raise BudgetError(f"no model was found with {aim}: {reason}; ask for less, or give more --minutes")
+        # The original is as fast as itself, whatever the noise.
+        self.speedup = self.before.seconds / self.after.seconds if candidate else 1
 
-    if attempt:
-        notes.append(
-            "The model is now specialised to texts like these, and will be worse at everything else."
+
+def _linked(source: str, target: str) -> None:
+    """A checkpoint may not fit on the disk twice, and must stay where it is in case this place fails."""
+    try:
+        Path(target).hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+class DecoderRun:
+    """Searches as it is made, or replays a `plan`. `finish` then does the rest."""
+
+    def __init__(self, evaluator: DecoderEvaluator, budget: Budget, plan: DecoderPlan | None) -> None:
+        self._evaluator, self._budget, self._notes = evaluator, budget, list[str]()
+        try:
+            evaluator.replay(plan) if plan else strategy.search(evaluator, budget)
+        except (*SEARCH_STOPS, OSError) as stop:
+            if not evaluator.candidates:
+                raise
+            self._notes.append(stopped_early(stop))
+        finalists = evaluator.candidates if plan else strategy.finalists(evaluator.candidates, budget)
+        by_budget = budget.allowed is not None or (budget.size, budget.speedup) == (1, None)
+        self._finalists = [*finalists, *[None] * (plan.outline == evaluator.whole if plan else by_budget)]
+
+    def _describe(self, candidate: DecoderCandidate | None) -> str:
+        return candidate.plan.outline.describe(self._evaluator.whole) if candidate else "uncut"
+
+    def finish(self, place: Path, options: dict[str, Any]) -> tuple[LanguageSummary, Decoder]:
+        """Leaves the checkpoint that passes the final check in `place`, and returns it, loaded from there."""
+        evaluator = self._evaluator
+        language, workload, takes = (
+            evaluator.language,
+            evaluator.workload,
+            evaluator.texts.train.preprocessing,
         )
-        if attempt.plan.outline.experts < search.whole.experts:
-            notes.append("Fewer experts save memory, and little time: each token still runs as many of them.")
-    else:
-        notes.append(
-            "No cut stayed within the budget, so this is the original; "
-            "loosen it, or give more data or --minutes."
+        final, check, failures = first_passing(
+            self._finalists, partial(DecoderCheck, evaluator, place), self._describe, self._budget, evaluator
         )
-    final = attempt.plan if attempt else Plan(search.whole, search.tokens, 0, 0, search.seed)
-    spelt = (
-        partial(language.tokenizer.decode, clean_up_tokenization_spaces=False) if language.tokenizer else str
-    )
-    summary = LanguageSummary(
-        model=language.name,
-        revision=language.revision,
-        goal=str(aim),
-        description=final.outline.describe(search.whole),
-        quality=quality,
-        speed=LanguageSpeed(
-            workload.batch_size,
-            workload.threads,
-            workload.hardware,
-            f"PyTorch {precision_name(dtype)}",
-            before,
-            after,
-            before.seconds / after.seconds,
-        ),
-        parameters=(decoder.model.num_parameters(), search.parameters),
-        preprocessing=str(texts.train.preprocessing),
-        data=search.use,
-        notes=[*notes, *search.use.notes(texts.train.preprocessing)],
-        attempts=[
-            LanguageAttempt(
-                one.plan.outline.describe(search.whole),
-                one.size,
-                one.when_cut.loss.value,
-                one.quality.loss.value,
-                one.plan.taken,
-                "chosen"
-                if one is attempt
-                else "failed the final check"
-                if one.place in failures
-                else "tried",
+        notes, failed = [*self._notes, *(note for _, note in failures)], [one for one, _ in failures]
+        if not final:
+            notes.append(
+                "No cut stayed within the budget, so this is the original; "
+                "loosen it, or give more data or --minutes."
             )
-            for one in search.attempts
-        ],
-        generations=[
-            Generation(*map(spelt, sample))
-            for sample in zip(prompts, written, throughput.continuations(decoder, prompts), strict=True)
-        ],
-        plan=asdict(final),
-        kept=attempt.kept if attempt else {},
-        provenance={"data_fingerprint": texts.fingerprint, "versions": versions()},
-        options=options,
-        seconds=clock.elapsed,
-    )
-    return summary, decoder
+        else:
+            notes.append(
+                "The model is now specialised to texts like these, and will be worse at everything else."
+            )
+            if final.plan.outline.experts < evaluator.whole.experts:
+                notes.append(
+                    "Fewer experts save memory, and little time: each token still runs as many of them."
+                )
+        spelt = (
+            partial(language.tokenizer.decode, clean_up_tokenization_spaces=False)
+            if language.tokenizer
+            else str
+        )
+        written = zip(
+            check.prompts,
+            check.originally_written,
+            throughput.continuations(check.decoder, check.prompts),
+            strict=True,
+        )
+        runtime, ratio = (
+            f"PyTorch {precision_name(evaluator.dtype)}",
+            check.before.seconds / check.after.seconds,
+        )
+        summary = LanguageSummary(
+            model=language.name,
+            revision=language.revision,
+            goal=str(self._budget),
+            description=self._describe(final),
+            quality=check.quality,
+            speed=LanguageSpeed(
+                workload.batch_size,
+                workload.threads,
+                workload.hardware,
+                runtime,
+                check.before,
+                check.after,
+                ratio,
+            ),
+            parameters=(check.decoder.model.num_parameters(), evaluator.parameters),
+            preprocessing=str(takes),
+            data=evaluator.use,
+            notes=[*notes, *evaluator.use.notes(takes)],
+            attempts=[
+                LanguageAttempt(
+                    self._describe(one),
+                    one.size,
+                    one.when_cut.loss.value,
+                    one.quality.loss.value,
+                    one.plan.taken,
+                    "chosen" if one is final else "failed the final check" if one in failed else "tried",
+                )
+                for one in evaluator.candidates
+            ],
+            generations=[Generation(*map(spelt, sample)) for sample in written],
+            plan=asdict(
+                final.plan if final else DecoderPlan(evaluator.whole, evaluator.tokens, 0, 0, evaluator.seed)
+            ),
+            kept=final.kept if final else {},
+            provenance={"data_fingerprint": evaluator.texts.fingerprint, "versions": versions()},
+            trace=evaluator.trace,
+            options=options,
+            seconds=evaluator.seconds_spent,
+        )
+        return summary, check.decoder

@@ -35,10 +35,10 @@ def fisher_scores(decoder: Decoder, batches: list[Batch], seed: int) -> dict[str
             f"{index}.{unit}": sublayer for unit, sublayer in own.items() if sublayer and unit in cuttable
         }
 
-    def probe(batch: Batch) -> Tensor:
-        return NextToken().probe(decoder.logits(real(batch, decoder.hidden(batch))), generator)
+    def fisher_sample(batch: Batch) -> Tensor:
+        return NextToken().fisher_sample(decoder.logits(real(batch, decoder.hidden(batch))), generator)
 
-    return measure_usage(sublayers, probe, batches, gram=False) if sublayers else {}
+    return measure_usage(sublayers, fisher_sample, batches, gram=False) if sublayers else {}
 
 
 @torch.no_grad()
@@ -100,10 +100,10 @@ class SearchSpace:
                 work.append(head + active[list(own)].sum())
         return cls(found, np.array(sizes), np.array(work) / work[0], np.zeros(len(found)))
 
-    def surveyed(
-        self, walk: LayerwisePruner, testing: TeacherOutputs, announce: Callable[[str], None]
+    def with_harms(
+        self, pruner: LayerwisePruner, testing: TeacherOutputs, announce: Callable[[str], None]
     ) -> "SearchSpace":
-        """Tries each lever alone, refit and all, on a small sample."""
+        """With each outline's harm predicted from trials of each lever alone, on a small sample."""
         counts = np.array([(len(one.layers), one.heads, one.neurons, one.experts) for one in self.outlines])
         removed = (counts[0] - counts) / np.maximum(counts[0], 1)
         tried = {}
@@ -111,12 +111,12 @@ class SearchSpace:
             alone = np.flatnonzero((removed[:, lever] > 0) & (np.count_nonzero(removed, 1) == 1))
             tried[lever] = sorted({alone[np.abs(removed[alone, lever] - share).argmin()] for share in _TRIED})
         places = [place for own in tried.values() for place in own]
-        walk = replace(
-            walk, announce=lambda activity: announce(f"Trying each lever {activity[activity.index('(') :]}")
+        pruner = replace(
+            pruner, announce=lambda activity: announce(f"Trying each lever {activity[activity.index('(') :]}")
         )
-        states = walk.trial([self.outlines[place] for place in places])
+        states = pruner.trial([self.outlines[place] for place in places])
         harm = {
-            place: testing.perplexity(walk.decoder, own).divergence
+            place: testing.perplexity(pruner.decoder, own).divergence
             for place, own in zip(places, states, strict=True)
         }
         curves = {

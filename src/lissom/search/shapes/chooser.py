@@ -1,20 +1,19 @@
-"""Picking from a space, with its guesses corrected by one model that was really measured."""
+"""Picks from a search space, with its predictions corrected by one model that was really measured."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from lissom.errors import BudgetError
-from lissom.search.budget import Goal
+from lissom.search.budget import Budget
 from lissom.search.job import Job
-from lissom.search.shapes.space import Config, SearchSpace
+from lissom.search.shapes.space import Config, LeverWeights, SearchSpace
 
 
 @dataclass(frozen=True)
-class Calibration:
-    """An option as the space has it, and its time and budget_used as they turned out."""
+class Observation:
+    """A configuration as the search space predicts it, and its time and budget used as they turned out."""
 
-    option: Config
+    config: Config
     ms: float
     budget_used: float
 
@@ -22,48 +21,57 @@ class Calibration:
 @dataclass(frozen=True)
 class Chooser:
     job: Job
-    goal: Goal
+    budget: Budget
+
+    def budget_used(self, weights: LeverWeights, observed: Observation, divergence: np.ndarray) -> np.ndarray:
+        """The share that models of this predicted divergence are expected to use."""
+        anchor = float(weights.divergence(observed.config.harms))
+        # Rounding and training leave a little divergence even where nothing is cut.
+        floor = 0.05 * anchor + 1e-12
+        return observed.budget_used * ((divergence + floor) / (anchor + floor)) ** self.job.metric.power
 
     def choose(
-        self, space: SearchSpace, known: Calibration, limit: float, among: np.ndarray | bool = True
+        self, space: SearchSpace, observed: Observation, limit: float, among: np.ndarray | bool = True
     ) -> tuple[Config, float]:
-        """The best option whose expected pressure is within `limit`, and its cost.
+        """The best configuration whose expected constraint ratio is within `limit`, and its cost.
 
         If there is none: the nearest, at an infinite cost.
         """
-        # Rounding and training leave a little divergence even where nothing is cut.
-        anchor = float(space.mix.divergence(known.option.harms))
-        floor = 0.05 * anchor + 1e-12
-        budget_used = (
-            known.budget_used * ((space.divergence + floor) / (anchor + floor)) ** self.job.metric.power
-        )
-        speedup = self.job.baseline.upstream_ms / (space.ms * known.ms / known.option.ms)
-        size = space.parameters / self.job.encoder.parameter_count
-        pressure = np.where(among, self.goal.pressure(speedup, size, budget_used), np.inf)
-        costs = np.where(pressure <= limit, self.goal.cost(speedup, space.divergence), np.inf)
-        index = int(costs.argmin() if np.isfinite(costs).any() else pressure.argmin())
-        return space.option(index), float(costs[index])
+        used = self.budget_used(space.weights, observed, space.divergence)
+        speedup = self.job.baseline.upstream_ms / (space.ms * observed.ms / observed.config.ms)
+        ratios = self.budget.constraint_ratio(speedup, space.parameters / self.job.parameters, used)
+        ratios = np.where(among, ratios, np.inf)
+        costs = np.where(ratios <= limit, self.budget.cost(speedup, space.divergence), np.inf)
+        index = int(costs.argmin() if np.isfinite(costs).any() else ratios.argmin())
+        return space.config(index), float(costs[index])
 
     def rival(self, space: SearchSpace, first: Config) -> Config:
-        """The option of another space that can fairly be compared with `first`."""
-        if self.goal.allowed is None:
-            return self.choose(space, Calibration(first, first.ms, 0), 1)[0]
+        """The configuration of another space that can fairly be compared with `first`."""
+        if self.budget.allowed is None:
+            return self.choose(space, Observation(first, first.ms, 0), 1)[0]
         return at_most(space, first.ms)
 
     def refuse_out_of_reach(self, space: SearchSpace) -> None:
-        speedup, size = self.goal.speedup, self.goal.size
         fastest = self.job.baseline.upstream_ms / space.ms.min()
-        smallest = space.parameters.min() / self.job.encoder.parameter_count
-        if speedup and speedup > fastest:
-            raise BudgetError(
-                f"--speedup {speedup:g} is out of reach: the most is about {fastest:.0f}x; ask for less"
-            )
-        if size and size < smallest:
-            raise BudgetError(
-                f"--size {size:g} is out of reach: the deepest cut leaves {smallest:.3f}; ask for more"
-            )
+        self.budget.refuse_out_of_reach(fastest, space.parameters.min() / self.job.parameters)
 
 
 def at_most(space: SearchSpace, ms: float) -> Config:
-    """The least harmful option that takes no longer than this, or else the fastest."""
-    return space.option(int(np.where(space.ms <= max(ms, space.ms.min()), space.divergence, np.inf).argmin()))
+    """The least harmful configuration that takes no longer than this, or else the fastest."""
+    return space.config(int(np.where(space.ms <= max(ms, space.ms.min()), space.divergence, np.inf).argmin()))
+
+
+def reweighted(
+    weights: LeverWeights, before: Observation, now: Observation, power: float
+) -> LeverWeights | None:
+    """If a turn to another lever broke the budget: weights under which that would have been predicted."""
+    harms = np.stack([before.config.harms, now.config.harms])
+    old, new = (harms * weights).argmax(1)
+    if old == new or not before.budget_used <= 1 < now.budget_used:
+        return None
+    for factor in np.geomspace(1, 100, 40):
+        raised = LeverWeights(*(weight * factor ** (lever == new) for lever, weight in enumerate(weights)))
+        anchor, divergence = raised.divergence(harms)
+        if before.budget_used * (divergence / (anchor + 1e-12)) ** power >= now.budget_used:
+            break
+    return raised

@@ -1,17 +1,23 @@
-"""How much each lever harms this model on this data, alone and before any recovery."""
+"""How much each lever harms this model on this data, alone and before any distillation."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 
 from lissom.compress import pruning
-from lissom.compress.compressor import Compressor
-from lissom.compress.resolution import Grid, coarser_grids, patch_for
-from lissom.compress.token_reduction import Method, Schedule, methods, reduce_tokens, skip_unused
-from lissom.data import splits
-from lissom.nn import Encoder
+from lissom.compress.resolution import Grid, coarser_grids, patch_for, with_grid
+from lissom.compress.shape import Importance, Prune, Shape, importance
+from lissom.compress.token_reduction import (
+    Method,
+    Schedule,
+    methods,
+    without_unused,
+)
+from lissom.nn import EncoderSpec
+from lissom.search import constants
+from lissom.search.stage_evaluator import StageEvaluator
 
 # Each method and stride, and the strengths at which it is tried.
 _TOKEN_STYLES: dict[tuple[Method, int], tuple[float, ...]] = {
@@ -21,9 +27,6 @@ _TOKEN_STYLES: dict[tuple[Method, int], tuple[float, ...]] = {
     ("grid", 1): (1.0, 3.5),
 }
 EVALUATIONS = 25
-# Shares of each side of an image that a smaller grid may cover. Recovery can mend a blur, but cannot bring
-# back a border, so a crop's harm counts for more.
-_VIEWS, _CROP_WEIGHT = (1, 0.85, 0.7), 1.25
 
 
 @dataclass(frozen=True)
@@ -46,43 +49,55 @@ class Sensitivity:
     units: list[np.ndarray]  # for each sublayer, the divergence with 0, 1, 2, ... units left
 
 
-def survey(compressor: Compressor, inputs: int) -> Sensitivity:
-    """Runs about EVALUATIONS cut models on `inputs` of the search split."""
-    job, model = compressor.job, compressor.original.model
-    sample = job.search.subset(splits.draw(job.search.strata, inputs, job.seed))
-
-    def harm(cut: Encoder) -> float:
-        outputs = compressor.outputs(skip_unused(cut), sample.pool)
-        return max(float(job.metric.divergence(outputs, sample.outputs)), 1e-9)
-
-    view, resolution = _resolution(compressor, harm)
-    tokens = {
-        style: Curve(list(strengths), [harm(reduce_tokens(model, Schedule(s, *style))) for s in strengths])
-        for style, strengths in _TOKEN_STYLES.items()
-        if style[0] in methods(model.spec)
-    }
-    spent = sum(len(curve.strengths) for curve in (resolution, *tokens.values()))
-    return Sensitivity(
-        view, resolution, tokens, _unit_harms(compressor, harm, removals=max(4, EVALUATIONS - spent - 4))
-    )
+Harm = Callable[[EncoderSpec], float]  # the divergence of the original, pruned to this spec
 
 
-def _resolution(compressor: Compressor, harm: Callable[[Encoder], float]) -> tuple[float, Curve]:
-    model = compressor.original.model
-    stem = model.spec.stem
+def measure(evaluator: StageEvaluator) -> Sensitivity:
+    """Runs about EVALUATIONS pruned models on a sample of the search split."""
+    job, compressor = evaluator.job, evaluator.compressor
+    affordable = 1000 * 0.08 * evaluator.seconds_left / EVALUATIONS / job.baseline.teacher_ms
+    sample = job.search.sample(int(np.clip(affordable, 16, 128 * compressor.inputs_per_photo)), job.seed)
+    model = compressor.original.encoder
+    spec = model.spec
+
+    def harm(cut: EncoderSpec) -> float:
+        shape = Shape.of(replace(cut, layers=without_unused(cut)))
+        return evaluator.divergence(evaluator.apply(compressor.original, Prune(shape)), sample)
+
+    with evaluator.traced("Measuring what each lever costs in quality") as measured:
+        view, resolution = _resolution(spec, harm)
+        tokens = {
+            style: Curve(
+                [*strengths],
+                [harm(replace(spec, layers=Schedule(s, *style).layers(spec))) for s in strengths],
+            )
+            for style, strengths in _TOKEN_STYLES.items()
+            if style[0] in methods(spec)
+        }
+        spent = sum(len(curve.strengths) for curve in (resolution, *tokens.values()))
+        units = _unit_harms(
+            spec, importance(compressor, model), harm, removals=max(4, EVALUATIONS - spent - 4)
+        )
+        measured |= {"inputs": len(sample.pool), "view": view}
+    return Sensitivity(view, resolution, tokens, units)
+
+
+def _resolution(spec: EncoderSpec, harm: Harm) -> tuple[float, Curve]:
+    stem = spec.stem
     coarser = coarser_grids(stem)[1:]
     grids = sorted({*coarser[:: 1 + len(coarser) // 5], *coarser[-1:]}, reverse=True)
 
     @cache
     def harm_of(grid: Grid, patch: Grid | None) -> float:
-        return harm(compressor.lowered(model, grid, patch))
+        return harm(with_grid(spec, grid, patch))
 
     view: float = 1
     # An output for each patch needs all of them.
-    if grids and model.spec.head.task != "tokens":
+    if grids and spec.head.task != "tokens":
         half = min(grids, key=lambda grid: abs(np.prod(grid) - stem.patches / 2))
         view = min(
-            _VIEWS, key=lambda own: harm_of(half, patch_for(stem, half, own)) * _CROP_WEIGHT ** (own < 1)
+            constants.VIEWS,
+            key=lambda own: harm_of(half, patch_for(stem, half, own)) * constants.CROP_WEIGHT ** (own < 1),
         )
     return view, Curve(
         [float(np.log(stem.patches / np.prod(grid))) for grid in grids],
@@ -90,11 +105,10 @@ def _resolution(compressor: Compressor, harm: Callable[[Encoder], float]) -> tup
     )
 
 
-def _unit_harms(compressor: Compressor, harm: Callable[[Encoder], float], removals: int) -> list[np.ndarray]:
+def _unit_harms(spec: EncoderSpec, scores: Importance, harm: Harm, removals: int) -> list[np.ndarray]:
     """Fisher scores, scaled to what real cuts do: the refit repairs more of some kinds than of others."""
-    model = compressor.original.model
-    usage, rankings = compressor.usage(model)
-    harms = {name: np.zeros(1) for name in pruning.widths(model.spec.layers)}
+    usage, rankings = scores
+    harms = {name: np.zeros(1) for name in pruning.widths(spec.layers)}
     for kind in ("attention", "mlp"):
         gains = {name: ranking.gains for name, ranking in rankings.items() if name.endswith(kind)}
         if not gains:
@@ -104,8 +118,7 @@ def _unit_harms(compressor: Compressor, harm: Callable[[Encoder], float], remova
             """The harm of removing this share of the units, and their gains."""
             threshold = np.quantile(np.concatenate(list(gains.values())), share)
             counts = {name: max(1, int((gain > threshold).sum())) for name, gain in gains.items()}
-            keep = {name: rankings[name].order[:count].tolist() for name, count in counts.items()}
-            return harm(pruning.cut(model, keep, usage)), {
+            return harm(pruning.with_units(spec, counts)), {
                 name: gains[name][n:] for name, n in counts.items()
             }
 
@@ -124,5 +137,5 @@ def _unit_harms(compressor: Compressor, harm: Callable[[Encoder], float], remova
     for name in sorted((name for name in usage if name not in last), key=lambda name: usage[name].whole)[
         :removals
     ]:
-        harms[name][0] = max(harm(pruning.cut(model, {name: []}, usage)), harms[name][1])
+        harms[name][0] = max(harm(pruning.with_units(spec, {name: 0})), harms[name][1])
     return list(harms.values())

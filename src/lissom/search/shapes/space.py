@@ -1,7 +1,7 @@
 """Every combination of the levers, with its expected time, size and harm."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,11 +9,11 @@ import numpy as np
 
 from lissom.compress.pruning import with_widths
 from lissom.compress.resolution import coarser_grids, patch_for, with_grid
+from lissom.compress.shape import Shape
 from lissom.compress.token_reduction import MAX_STRENGTH, Schedule, methods, without_unused
 from lissom.nn import EncoderSpec
-from lissom.search.levers import Levers
-from lissom.search.plan import Shape
-from lissom.search.shapes import cost
+from lissom.search import constants
+from lissom.search.shapes import latency
 from lissom.search.shapes.sensitivity import Sensitivity
 
 _STRENGTHS = np.linspace(0.2, MAX_STRENGTH, 30)
@@ -21,17 +21,15 @@ _STRENGTHS = np.linspace(0.2, MAX_STRENGTH, 30)
 _PRICES = np.concatenate([[0], np.geomspace(0.01, 100, 93), [1e3, 1e6]])
 # Kernels work in tiles, and a width that does not fill them can be slower than a wider one.
 _TILE = 64
-# Harms compound: together they are worse than their sum, if better than errors that all point one way.
-_COMPOUNDING = 0.75
 
 
 def compounded(harms: Iterable[np.ndarray]) -> np.ndarray:
     """Of levers that are used together, from the harm of each alone."""
-    return np.asarray(sum(harm**_COMPOUNDING for harm in harms) ** (1 / _COMPOUNDING))
+    return np.asarray(sum(harm**constants.COMPOUNDING for harm in harms) ** (1 / constants.COMPOUNDING))
 
 
 class LeverWeights(NamedTuple):
-    """How much of each lever's harm is taken to outlast recovery, beside the others'."""
+    """How much of each lever's harm is taken to outlast distillation, beside the others'."""
 
     resolution: float = 1
     tokens: float = 1
@@ -54,37 +52,39 @@ class Config:
 
 
 @dataclass(frozen=True)
-class Knowledge:
-    """What is known of the levers before any recovery."""
+class LeverModel:
+    """What each lever is expected to save and to harm, before any distillation."""
 
     original: EncoderSpec
-    survey: Sensitivity
-    time: cost.LatencyModel
-    size: cost.SizeModel
+    sensitivity: Sensitivity
+    time: latency.LatencyModel
+    size: latency.SizeModel
     by_size: bool
-    levers: Levers
+    levers: Collection[str]
 
 
 class SearchSpace:
     """The shapes that a model of the `parent` shape can be cut to. Token counts are free to rise again."""
 
-    def __init__(self, knowledge: Knowledge, parent: Shape, mix: LeverWeights) -> None:
-        original, survey = knowledge.original, knowledge.survey
-        most, everything = cost.units_of(parent.applied_to(original)), cost.units_of(original)
-        harms = [harm * (mix.heads, mix.neurons)[place % 2] for place, harm in enumerate(survey.units)]
+    def __init__(self, model: LeverModel, parent: Shape, weights: LeverWeights) -> None:
+        original, sensitivity = model.original, model.sensitivity
+        most, everything = latency.units_of(parent.applied_to(original)), latency.units_of(original)
+        harms = [
+            harm * (weights.heads, weights.neurons)[place % 2] for place, harm in enumerate(sensitivity.units)
+        ]
         prices = _PRICES * (sum(harm[len(harm) // 2] for harm in harms if len(harm) > 1) + 1e-30)
-        self._settings, rows = list(_settings(knowledge, parent)), []
-        cuttable = np.resize([name in knowledge.levers for name in ("heads", "neurons")], len(most))
+        self._settings, rows = list(_settings(model, parent)), []
+        cuttable = np.resize([name in model.levers for name in ("heads", "neurons")], len(most))
         for lowered, schedule in self._settings:
             spec = _spec(lowered, schedule, most)
-            ms, parameters = knowledge.time(spec), knowledge.size(spec)
-            tariff = parameters if knowledge.by_size else ms
-            units = np.where(cuttable, _allocate(harms, most, tariff, prices / tariff(everything)), most)
+            ms, parameters = model.time(spec), model.size(spec)
+            cost_of = parameters if model.by_size else ms
+            units = np.where(cuttable, _allocate(harms, most, cost_of, prices / cost_of(everything)), most)
             by_lever = np.zeros((len(prices), 4))
-            by_lever[:, 0] = survey.resolution(math.log(original.stem.patches / spec.stem.patches))
+            by_lever[:, 0] = sensitivity.resolution(math.log(original.stem.patches / spec.stem.patches))
             if schedule.strength:
-                by_lever[:, 1] = survey.tokens[schedule.method, schedule.stride](schedule.strength)
-            for place, (harm, counts) in enumerate(zip(survey.units, units.T, strict=True)):
+                by_lever[:, 1] = sensitivity.tokens[schedule.method, schedule.stride](schedule.strength)
+            for place, (harm, counts) in enumerate(zip(sensitivity.units, units.T, strict=True)):
                 by_lever[:, 2 + place % 2] += harm[counts]
             # Other token counts need no new training; anything else does.
             pooled = [layer.pooled for layer in spec.layers] == [layer.pooled for layer in parent.layers]
@@ -93,38 +93,38 @@ class SearchSpace:
         self._units, self.ms, self.parameters, self._harms, self.same_weights = map(
             np.concatenate, zip(*rows, strict=True)
         )
-        self.mix, self.divergence = mix, mix.divergence(self._harms)
+        self.weights, self.divergence = weights, weights.divergence(self._harms)
 
-    def option(self, index: int) -> Config:
+    def config(self, index: int) -> Config:
         shape = Shape.of(_spec(*self._settings[index // len(_PRICES)], self._units[index]))
         return Config(shape, float(self.ms[index]), self._harms[index])
 
 
 def _allocate(
-    harms: list[np.ndarray], most: np.ndarray, tariff: cost.LinearCost, prices: np.ndarray
+    harms: list[np.ndarray], most: np.ndarray, cost_of: latency.LinearCost, prices: np.ndarray
 ) -> np.ndarray:
     """The units (prices, sublayers) that are worth their cost at each price."""
     kept = []
-    for harm, limit, each in zip(harms, most, tariff.per_unit, strict=True):
+    for harm, limit, each in zip(harms, most, cost_of.per_unit, strict=True):
         step = _TILE if len(harm) > 6 * _TILE else 8 if len(harm) > 33 else 1
         # The largest comes first, so that a tie keeps more.
         counts = np.array([limit, *reversed(range(0, limit, step))])
-        bills = prices[:, None] * (each * counts + tariff.per_sublayer * (counts > 0))
-        kept.append(counts[(harm[counts] + bills).argmin(1)])
+        charges = prices[:, None] * (each * counts + cost_of.per_sublayer * (counts > 0))
+        kept.append(counts[(harm[counts] + charges).argmin(1)])
     return np.stack(kept, axis=1)
 
 
-def _settings(knowledge: Knowledge, parent: Shape) -> Iterator[tuple[EncoderSpec, Schedule]]:
+def _settings(model: LeverModel, parent: Shape) -> Iterator[tuple[EncoderSpec, Schedule]]:
     """The original at each resolution, with each token schedule that it can take."""
-    original, levers = knowledge.original, knowledge.levers
+    original, levers = model.original, model.levers
     for grid in coarser_grids(original.stem)[: None if "resolution" in levers else 1]:
         if grid <= parent.grid:
-            lowered = with_grid(original, grid, patch_for(original.stem, grid, knowledge.survey.view))
+            lowered = with_grid(original, grid, patch_for(original.stem, grid, model.sensitivity.view))
             yield lowered, Schedule()
-            for style in knowledge.survey.tokens if "tokens" in levers else ():
+            for style in model.sensitivity.tokens if "tokens" in levers else ():
                 if style[0] in methods(lowered):
                     # Pooling does its harm however late it comes, so none is milder than the mildest tried.
-                    least = knowledge.survey.tokens[style].strengths[0] if style[0] == "grid" else 0
+                    least = model.sensitivity.tokens[style].strengths[0] if style[0] == "grid" else 0
                     strengths = _STRENGTHS[least <= _STRENGTHS].tolist()
                     yield from ((lowered, Schedule(strength, *style)) for strength in strengths)
 
@@ -133,3 +133,17 @@ def _spec(lowered: EncoderSpec, schedule: Schedule, units: np.ndarray) -> Encode
     spec = replace(lowered, layers=with_widths(lowered.layers, units.tolist()))
     spec = replace(spec, layers=schedule.layers(spec))
     return replace(spec, layers=without_unused(spec))
+
+
+def differ(one: Shape, other: Shape) -> bool:
+    """Whether a short trial could tell two shapes apart."""
+
+    def totals(shape: Shape) -> np.ndarray:
+        layers = shape.layers
+        depth = sum(index for index, layer in enumerate(layers) if layer.pooled)
+        fewest = min((layer.tokens for layer in layers if layer.tokens), default=math.prod(shape.grid))
+        return np.array(
+            [depth, fewest, sum(layer.heads for layer in layers), sum(layer.neurons for layer in layers)]
+        )
+
+    return one.grid != other.grid or not np.allclose(totals(one), totals(other), rtol=[0, 0.3, 0.1, 0.1])

@@ -1,273 +1,246 @@
-"""The search: which levers, and how far, by measured time against quality after recovery.
+"""Searches an encoder's shapes, by measured time against quality after distillation.
 
-1. Time the uncut model in float and in int8, and a few cut ones for a model of time.
-2. Sensitivity the harm of each lever alone.
-3. Briefly recover shapes of equal cost that lean on different levers, and keep the mix that did best.
-4. In rounds: recover, measure, and move to the shape that the measurement says the goal allows.
-5. Try gates on that model, and a far cheaper one that can escalate to it.
+1. Time a few shapes for a latency model, and measure the harm of each lever alone.
+2. Briefly distil shapes of equal time that lean on different levers, and weigh the levers by how those did.
+3. In rounds: distil, measure, and move to the shape that the measurement says the budget allows.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
 
 import numpy as np
 
-from lissom.compress.compressor import Draft
-from lissom.compress.token_reduction import skip_unused
-from lissom.data import splits
-from lissom.runtime import backends
-from lissom.runtime.selection import Probe, select_backend
-from lissom.search import cascades
-from lissom.search.candidate import Candidate
-from lissom.search.levers import Levers
-from lissom.search.plan import Shape
-from lissom.search.shapes import cost, sensitivity
-from lissom.search.shapes.chooser import Calibration, Chooser, at_most
-from lissom.search.shapes.space import Config, Knowledge, LeverWeights, SearchSpace
-from lissom.search.state import Bench, Stint
-from lissom.search.strategies.gate import search_gates
-
-_RIVAL_MIXES = (
-    LeverWeights(resolution=0.3),
-    LeverWeights(neurons=0.3),
-    LeverWeights(heads=0.3),
-    LeverWeights(tokens=0.3),
-)
-# Until it is measured, recovery is expected to leave this share of a cut's divergence.
-_LASTING = 0.65
-# Near a budget, a hundredth off the time costs about this many hundredths more divergence.
-_ELASTICITY = 2.5
-
-
-_TRIAL = Stint(1)
-_STINTS = (Stint(1.5), Stint(2), Stint(1.25, fallback=True), Stint(3), Stint(0), Stint(0))
-_FEW_STINTS = (Stint(3), Stint(0.75, fallback=True), Stint(0), Stint(0))
-# To train one scout, and to choose among several, in units of the time to export and race the original.
-_ONE_SCOUT_TIME, _SCOUTING_TIME = 11, 30
-# A scout's time, as a share of the best model's that needs no help. With little training it must be milder.
-_SCOUT_SHARES, _MILD_SCOUT_SHARE = (0.32, 0.45), 0.5
+from lissom.compress.compressor import Compressed
+from lissom.compress.distillation import Distill
+from lissom.compress.resolution import with_grid
+from lissom.compress.shape import Prune, Shape
+from lissom.compress.token_reduction import methods, without_unused
+from lissom.models.model import Model
+from lissom.runtime.graph import has_gates, in_float
+from lissom.search import cascades, constants
+from lissom.search.constants import RoundConfig
+from lissom.search.shapes import latency, sensitivity
+from lissom.search.shapes.chooser import Chooser, Observation, at_most, reweighted
+from lissom.search.shapes.space import Config, LeverModel, LeverWeights, SearchSpace, differ
+from lissom.search.state import SearchState, Strategy
 
 
 @dataclass(frozen=True)
-class Foothold:
-    """The recovered model that the next round starts from."""
+class Incumbent:
+    """The distilled model that the next round starts from."""
 
-    draft: Draft
-    known: Calibration
+    model: Compressed
+    observed: Observation
     divergence: float
     learning: bool = True  # whether its last round did clearly better than the cut alone explains
 
 
-class Search:
-    def __init__(self, bench: Bench, levers: Levers) -> None:
-        self.bench, self.levers, self.job = bench, levers, bench.job
-        self.compressor, self.goal, self.clock = bench.compressor, bench.goal, bench.clock
-        self._chooser, self._mix = Chooser(self.job, self.goal), LeverWeights()
+class Pruning(Strategy):
+    levers = ("resolution", "tokens", "heads", "neurons")
+    shrinks = True
 
-    def run(self) -> None:
-        """Adds to the bench's candidates as it goes, so that it can be interrupted at any point."""
-        bench, levers, uncut = self.bench, self.levers, self._measure_uncut()
-        met = self.goal.allowed is None and any(bench.pressure(one) <= 1 for one in bench.candidates)
-        if (met and not self.goal.compute) or bench.left < 3 * self.job.baseline.seconds:
+    def __init__(self, state: SearchState) -> None:
+        super().__init__(state)
+        self._chooser, self._weights = Chooser(self.job, self.budget), LeverWeights()
+        self._spaces: dict[tuple[Shape, LeverWeights], SearchSpace] = {}
+
+    @classmethod
+    def obstacles(cls, model: Model) -> dict[str, str]:
+        if not model.anatomy:
+            return dict.fromkeys(cls.levers, "a family whose anatomy lissom knows")
+        spec = model.anatomy.spec
+        needs = {
+            "resolution": spec.is_text and "a model of photos",
+            "tokens": not methods(spec) and "attention over all tokens",
+        }
+        return {lever: need for lever, need in needs.items() if need}
+
+    def propose(self) -> None:
+        state, evaluator, original = self.state, self.evaluator, self.state.original.encoder
+        time = latency.measure(evaluator, bool(state.finishing), state.uncut_ms)
+        self._levers = LeverModel(
+            original.spec,
+            sensitivity.measure(evaluator),
+            time,
+            latency.SizeModel(original),
+            bool(self.budget.size),
+            state.levers,
+        )
+        if "gates" not in state.levers:
+            self._chooser.refuse_out_of_reach(self._space(state.original, LeverWeights()))
+        incumbent = self._try_rivals(self._first_guess())
+        rounds = constants.ROUNDS if self._has_ample_time else constants.FEW_ROUNDS
+        for place in range(len(rounds)):
+            if evaluator.candidates_left < 1:
+                break
+            incumbent = self._advance(incumbent, rounds[place:])
+        state.best = incumbent.model
+
+    def propose_first_stage(self, thorough: bool) -> None:
+        """Briefly distils a few very cheap shapes. The best trains on, if it may pay or was asked for."""
+        evaluator, original, to_beat = self.evaluator, self.state.original, self.state.ms_to_beat
+        # So deep a cut leaves few tokens to merge, and distillation mends pixels and neurons best.
+        deep = LeverWeights(resolution=0.3), LeverWeights(resolution=0.3, neurons=0.1)
+        wanted = [(share, weights) for share in constants.FIRST_STAGE_SHARES for weights in deep]
+        wanted = wanted if thorough else [(constants.MILD_FIRST_STAGE_SHARE, LeverWeights())]
+        configs = (at_most(self._space(original, weights), share * to_beat) for share, weights in wanted)
+        trials, results = list({config.shape: config for config in configs}.values()), []
+        seconds = 0.3 * evaluator.seconds_left / len(trials)
+        steps = evaluator.affordable_steps(constants.FIRST_STAGE_TRIAL_EPOCHS, trials[0].ms, seconds)
+        for config in trials:
+            if evaluator.candidates_left < 2 + (config is not trials[0]):
+                break
+            model = self._distilled(original, config, steps)
+            pairing = cascades.best_pairing(self.state, evaluator.outputs(model, self.job.search), config.ms)
+            results.append((pairing.ms if pairing else config.ms + to_beat, model, config))
+        if not results:
             return
-        # Where a scout would get only a few steps of training, one model makes better use of the time.
-        spare = math.inf if levers.named else bench.left / self.job.baseline.seconds
-        scouting = "escalation" in levers and levers.cut and spare > _ONE_SCOUT_TIME
-        gating = "gates" in levers
-        parent = self.compressor.original
-        if levers.cut:
-            held = bench.left * (1 - 1 / (1 + 0.7 * scouting + 1.2 * gating))
-            bench.reserve += held
-            parent = self._cut(uncut)
-            bench.reserve -= held
-        if gating:
-            search_gates(bench, parent, bench.left * (0.55 if scouting else 1))
-        if scouting:
-            cascades.train_scout(
-                bench, self._scouts if spare > _SCOUTING_TIME else self._mild_scout, levers.named
-            )
-        if "escalation" in levers and bench.left > 0:
-            cascades.pair_up(bench, levers.named)
+        ms, model, config = min(results, key=lambda result: result[0])
+        if self.state.named or ms < 1.2 * to_beat:
+            seconds = evaluator.seconds_left - 2.5 * evaluator.candidate_seconds
+            steps = evaluator.affordable_steps(constants.FIRST_STAGE_EPOCHS, config.ms, seconds)
+            self.state.add(self._distilled(model, config, steps), ms=config.ms)
 
-    def _cut(self, uncut: Candidate) -> Draft:
-        job, bench = self.job, self.bench
-        self.clock.announce("Timing the levers")
-        time = cost.measure(self.compressor, bench.runtime, bench.int8, uncut.ms)
-        self.clock.announce("Measuring what each lever costs in quality")
-        affordable = 1000 * 0.08 * bench.left / sensitivity.EVALUATIONS / job.baseline.teacher_ms
-        harms = sensitivity.survey(
-            self.compressor, int(np.clip(affordable, 16, 128 * self.compressor.lightness))
+    def ablation(self, final: Compressed) -> Iterator[tuple[str, Compressed]]:
+        original, spec = self.state.original.encoder.spec, final.encoder.spec
+        shape = Shape.of(spec)
+        plain = [
+            replace(now, tokens=None, merge=False, pooled=before.pooled)
+            for now, before in zip(spec.layers, original.layers, strict=True)
+        ]
+        shapes = {
+            "Unneeded work": Shape.of(self.state.uncut.encoder.spec),
+            "Resolution": replace(shape, layers=without_unused(with_grid(original, shape.grid, shape.patch))),
+            "Heads and neurons": replace(shape, layers=without_unused(replace(spec, layers=tuple(plain)))),
+            "Tokens": shape,
+        }
+        last = Shape.of(original)
+        for title, own in shapes.items():
+            if own != last:
+                yield title, self.evaluator.apply(self.state.original, Prune(last := own))
+        if not has_gates(final.module) and any(getattr(step, "taken", 0) for step in final.steps):
+            yield "Distillation", Compressed(in_float(final.module), final.steps)
+
+    @property
+    def _has_ample_time(self) -> bool:
+        return self.evaluator.candidates_left > constants.AMPLE_CANDIDATES
+
+    def _space(self, parent: Compressed, weights: LeverWeights) -> SearchSpace:
+        if (key := (Shape.of(parent.encoder.spec), weights)) not in self._spaces:
+            self._spaces[key] = SearchSpace(self._levers, *key)
+        return self._spaces[key]
+
+    def _distilled(self, parent: Compressed, config: Config, steps: int) -> Compressed:
+        return self.evaluator.train(
+            self.evaluator.apply(parent, Prune(config.shape)), Distill(steps), config.ms
         )
-        knowledge = Knowledge(
-            job.encoder.spec, harms, time, cost.SizeModel(job.encoder), bool(self.goal.size), self.levers
+
+    def _measured(self, model: Compressed, config: Config, **predicted: float) -> Incumbent:
+        candidate = self.state.add(model, **({"ms": config.ms} | predicted))
+        return Incumbent(
+            model, Observation(config, candidate.ms, candidate.budget_used), candidate.divergence
         )
-        self._menus = cache(lambda shape, mix: SearchSpace(knowledge, shape, mix))
-        if "gates" not in self.levers:
-            self._chooser.refuse_out_of_reach(self._menu(self.compressor.original, LeverWeights()))
-        foothold = self._try_mixes(self._first_guess(uncut))
-        stints = _STINTS if bench.left > 12 * bench.candidate_seconds else _FEW_STINTS
-        for place, stint in enumerate(stints):
-            if bench.left < bench.candidate_seconds:
-                break
-            foothold = self._advance(foothold, stint, stints[place:])
-        return foothold.draft
 
-    def _scouts(self, to_beat: float) -> list[Config]:
-        """So deep a cut leaves few tokens to merge, and recovery mends pixels and neurons best."""
-        mixes = LeverWeights(resolution=0.3), LeverWeights(resolution=0.3, neurons=0.1)
-        menus = [self._menu(self.compressor.original, mix) for mix in mixes]
-        return [at_most(space, share * to_beat) for share in _SCOUT_SHARES for space in menus]
-
-    def _mild_scout(self, to_beat: float) -> list[Config]:
-        return [at_most(self._menu(self.compressor.original, LeverWeights()), _MILD_SCOUT_SHARE * to_beat)]
-
-    def _measure_uncut(self) -> Candidate:
-        """The original with nothing cut, in float and, if that is faster here, in int8."""
-        self.clock.announce("Trying lower precision")
-        compressor, job, bench = self.compressor, self.job, self.bench
-        model = skip_unused(job.encoder)
-        uncut = bench.add(model, job.plan(), bench.start(model), job.search.outputs)
-        runtimes = [runtime for runtime in backends.available(job.workload) if runtime.backend != "pytorch"]
-        # A size is a count of parameters, which int8 does not change; it would only cost quality.
-        wanted = "int8" in self.levers and not (self.goal.size and not self.goal.speedup)
-        if not runtimes or not wanted or bench.left < 2 * job.baseline.seconds:
-            return uncut
-        quantised = compressor.quantise(model)
-        probe = Probe.of(quantised, job.search.pool.batch(range(min(8, len(job.search.pool)))))
-        result = select_backend(compressor.program(quantised), runtimes, job.workload, probe)
-        if not result.runners:
-            return uncut
-        int8 = bench.add(quantised, job.plan(int8=True), result.runners[result.winner])
-        if int8.ms > 0.9 * uncut.ms or int8.budget_used > 1:
-            return uncut
-        bench.runtime, bench.int8 = result.winner, True
-        return int8
-
-    def _menu(self, parent: Draft, mix: LeverWeights) -> SearchSpace:
-        return self._menus(Shape.of(parent.model.spec), mix)
-
-    def _first_guess(self, uncut: Candidate) -> Config:
-        """Where to start, by how combined cuts do before any recovery."""
-        compressor, whole = self.compressor, self.job.search
-        split = whole.subset(splits.draw(whole.strata, max(100, int(len(whole.pool) * compressor.thrift)), 0))
-        space = self._menu(compressor.original, LeverWeights())
-        option = at_most(space, uncut.ms / 2)
-        if self.goal.allowed is None:
-            return self._chooser.rival(space, option)
+    def _first_guess(self) -> Config:
+        """Where to start, by how combined cuts do before any distillation."""
+        evaluator, original, whole = self.evaluator, self.state.original, self.job.search
+        split = whole.sample(max(100, int(len(whole.pool) * evaluator.compressor.sample_scale)), 0)
+        space = self._space(original, LeverWeights())
+        config = at_most(space, self.state.uncut_ms / 2)
+        if self.budget.allowed is None:
+            return self._chooser.rival(space, config)
         for _ in range(2):
-            outputs = compressor.outputs(compressor.cut(compressor.original.model, option.shape), split.pool)
-            budget_used = self.goal.budget_used(outputs, split) * _LASTING**self.job.metric.power
-            option, _ = self._chooser.choose(space, Calibration(option, option.ms, budget_used), 1)
-        return option
+            with evaluator.traced("Trying a cut with no distillation", ms=config.ms) as measured:
+                outputs = evaluator.outputs(evaluator.apply(original, Prune(config.shape)), split)
+                measured["budget_used"] = self.budget.used_by(outputs, split)
+            used = measured["budget_used"] * constants.LASTING**self.job.metric.power
+            config, _ = self._chooser.choose(space, Observation(config, config.ms, used), 1)
+        return config
 
-    def _try_mixes(self, first: Config) -> Foothold:
-        """Recovery changes which levers are best, so a few mixes are each given a little of it."""
-        original = self.compressor.original
-        trials = {LeverWeights(): first}
-        for mix in _RIVAL_MIXES if self.bench.left > 12 * self.bench.candidate_seconds else ():
-            rival = self._chooser.rival(self._menu(original, mix), first)
-            if all(_differ(rival.shape, other.shape) for other in trials.values()):
-                trials[mix] = rival
-        steps = self.bench.steps(_TRIAL, first.ms, 0.05 * self.bench.left)
+    def _try_rivals(self, first: Config) -> Incumbent:
+        evaluator, original, even = self.evaluator, self.state.original, LeverWeights()
+        trials = {even: first}
+        for lever in ("resolution", "neurons", "heads", "tokens") if self._has_ample_time else ():
+            weights = LeverWeights(**{lever: constants.RIVAL_DISCOUNT})
+            rival = self._chooser.rival(self._space(original, weights), first)
+            if all(differ(rival.shape, other.shape) for other in trials.values()):
+                trials[weights] = rival
+        steps = evaluator.affordable_steps(constants.TRIAL_EPOCHS, first.ms, 0.05 * evaluator.seconds_left)
         if len(trials) == 1:
-            return self._finish(self.bench.recover(original, first.shape, first.ms, steps), first)
-        best: tuple[float, Draft, LeverWeights] | None = None
+            return self._measured(self._distilled(original, first, steps), first)
+        best: tuple[float, Compressed, LeverWeights] | None = None
         lasting: dict[LeverWeights, float] = {}
-        for mix, option in trials.items():
-            if best and self.bench.left < 4 * self.bench.candidate_seconds:
+        for weights, config in trials.items():
+            if best and evaluator.candidates_left < 4:
                 break
-            draft = self.bench.recover(original, option.shape, option.ms, steps)
-            divergence = self.compressor.divergence(draft.model)
-            lasting[mix] = divergence / (float(LeverWeights().divergence(option.harms)) + 1e-12) + 1e-12
-            score = divergence * option.ms ** (0 if self.goal.allowed is None else _ELASTICITY)
+            model, before = self._distilled(original, config, steps), float(even.divergence(config.harms))
+            with evaluator.traced("Comparing levers", divergence=constants.LASTING * before) as measured:
+                measured["divergence"] = divergence = evaluator.divergence(model, self.job.search)
+            lasting[weights] = divergence / (before + 1e-12) + 1e-12
+            score = divergence * config.ms ** (0 if self.budget.allowed is None else constants.ELASTICITY)
             if best is None or score < best[0]:
-                best = score, draft, mix
+                best = score, model, weights
         assert best
-        _, draft, mix = best
+        _, model, weights = best
         # The lever that the winner leant on is discounted only as far as the trials bore out.
-        self._mix = LeverWeights(*np.maximum(mix, min(lasting[mix] / lasting[LeverWeights()], 1)).tolist())
-        return self._finish(draft, trials[mix])
+        self._weights = LeverWeights(*np.maximum(weights, min(lasting[weights] / lasting[even], 1)).tolist())
+        return self._measured(model, trials[weights])
 
-    def _advance(self, foothold: Foothold, stint: Stint, remaining: tuple[Stint, ...]) -> Foothold:
-        limit = self.goal.fallback_pressure if stint.fallback else self._aim()
-        parent, known = foothold.draft, foothold.known
-        space = self._menu(parent, self._mix)
-        option, price = self._chooser.choose(
-            space, known, limit, True if stint.epochs else space.same_weights
-        )
-        if stint.epochs:
+    def _advance(self, incumbent: Incumbent, rounds: tuple[RoundConfig, ...]) -> Incumbent:
+        """Takes the first of the `rounds` that are left, unless it has nothing to add."""
+        (epochs, fallback), evaluator, observed = rounds[0], self.evaluator, incumbent.observed
+        limit = self.budget.fallback_ratio if fallback else self._aim()
+        parent, space = incumbent.model, self._space(incumbent.model, self._weights)
+        config, cost = self._chooser.choose(space, observed, limit, True if epochs else space.same_weights)
+        if epochs:
             # Pixels and units that were cut cannot be had back, except by starting again.
-            fresh, fresh_price = self._chooser.choose(
-                self._menu(self.compressor.original, self._mix), known, limit
+            fresh, fresh_cost = self._chooser.choose(
+                self._space(self.state.original, self._weights), observed, limit
             )
-            if fresh_price < 0.9 * price or price == math.inf:
-                option, price, parent = fresh, fresh_price, self.compressor.original
-        optional = stint.fallback or not stint.epochs or not foothold.learning
+            if fresh_cost < 0.9 * cost or cost == math.inf:
+                config, cost, parent = fresh, fresh_cost, self.state.original
+        optional = fallback or not epochs or not incumbent.learning
         if optional and (
-            option.shape == known.option.shape or self._served(price, limit if stint.fallback else 1)
+            config.shape == observed.config.shape or self._served(cost, limit if fallback else 1)
         ):
-            return foothold
-        spare = self.bench.left - self.bench.candidate_seconds * sum(
-            bool(later.epochs) for later in remaining
+            evaluator.note("Skipped a round that had nothing to add")
+            return incumbent
+        spare = evaluator.seconds_left - evaluator.candidate_seconds * sum(
+            bool(later.epochs) for later in rounds
         )
-        seconds = spare * stint.epochs / (sum(later.epochs for later in remaining) or 1)
-        if not foothold.learning and stint.epochs:
-            stint = replace(stint, epochs=_TRIAL.epochs)
-        steps = self.bench.steps(stint, option.ms, seconds)
-        advanced = self._finish(self.bench.recover(parent, option.shape, option.ms, steps), option)
-        if stint.fallback or self._backs_off(known, advanced.known):
-            return foothold
-        now, before = self._mix.divergence(np.stack([option.harms, known.option.harms]))
-        expected = foothold.divergence * float(now / (before + 1e-12))
-        return replace(advanced, learning=advanced.divergence < 0.87 * expected)
+        seconds = spare * epochs / (sum(later.epochs for later in rounds) or 1)
+        if epochs and not incumbent.learning:
+            evaluator.note("Shortened a round, since the last one learnt little")
+            epochs = constants.TRIAL_EPOCHS
+        model = self._distilled(parent, config, evaluator.affordable_steps(epochs, config.ms, seconds))
+        now, before = self._weights.divergence(np.stack([config.harms, observed.config.harms]))
+        expected = incumbent.divergence * float(now / (before + 1e-12))
+        used = float(self._chooser.budget_used(self._weights, observed, now))
+        advanced = self._measured(
+            model,
+            config,
+            ms=config.ms * observed.ms / observed.config.ms,
+            budget_used=used,
+            divergence=expected,
+        )
+        if fallback:
+            return incumbent
+        if weights := reweighted(self._weights, observed, advanced.observed, self.job.metric.power):
+            evaluator.note("Went back from a lever that broke the budget")
+            self._weights = weights
+            return incumbent
+        return replace(advanced, learning=advanced.divergence < constants.STILL_LEARNING * expected)
 
     def _aim(self) -> float:
-        """Half of the tries at the budget's edge end just outside it, which a last try cannot afford."""
-        bench = self.bench
-        settled = self.goal.allowed is None or any(
-            one.plan.rounds and one.budget_used <= 1 for one in bench.candidates
-        )
-        return 0.98 if settled or bench.left > 12 * bench.candidate_seconds else 0.9
-
-    def _backs_off(self, before: Calibration, now: Calibration) -> bool:
-        """If a turn to another lever broke the budget, that lever's harm is weighed up to what it proved."""
-        harms = np.stack([before.option.harms, now.option.harms])
-        old, new = (harms * self._mix).argmax(1)
-        if old == new or not before.budget_used <= 1 < now.budget_used:
-            return False
-        for factor in np.geomspace(1, 100, 40):
-            mix = LeverWeights(*(weight * factor ** (lever == new) for lever, weight in enumerate(self._mix)))
-            anchor, divergence = mix.divergence(harms)
-            if (
-                before.budget_used * (divergence / (anchor + 1e-12)) ** self.job.metric.power
-                >= now.budget_used
-            ):
-                break
-        self._mix = mix
-        return True
-
-    def _served(self, price: float, limit: float) -> bool:
-        """Whether a candidate within this pressure is already about as good as one of this cost."""
-        serving = [
-            candidate for candidate in self.bench.candidates if self.bench.pressure(candidate) <= limit
-        ]
-        return any(self.goal.allowed is None or 0.96 / candidate.speedup < price for candidate in serving)
-
-    def _finish(self, draft: Draft, option: Config) -> Foothold:
-        candidate = self.bench.finish(draft)
-        return Foothold(draft, Calibration(option, candidate.ms, candidate.budget_used), candidate.divergence)
-
-
-def _differ(one: Shape, other: Shape) -> bool:
-    """By enough that a short trial could tell them apart."""
-
-    def totals(shape: Shape) -> np.ndarray:
-        layers = shape.layers
-        depth = sum(index for index, layer in enumerate(layers) if layer.pooled)
-        fewest = min((layer.tokens for layer in layers if layer.tokens), default=math.prod(shape.grid))
-        return np.array(
-            [depth, fewest, sum(layer.heads for layer in layers), sum(layer.neurons for layer in layers)]
+        settled = any(one.proposal.is_cut and one.budget_used <= 1 for one in self.state.candidates)
+        return (
+            constants.AIM
+            if self.budget.allowed is None or settled or self._has_ample_time
+            else constants.LAST_AIM
         )
 
-    return one.grid != other.grid or not np.allclose(totals(one), totals(other), rtol=[0, 0.3, 0.1, 0.1])
+    def _served(self, cost: float, limit: float) -> bool:
+        """Whether a candidate within this constraint ratio is already about as good as one of this cost."""
+        serving = [one for one in self.state.candidates if self.state.constraint_ratio(one) <= limit]
+        return any(self.budget.allowed is None or 0.96 / one.speedup < cost for one in serving)

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from lissom.errors import OptionError
+from lissom.models.model import Model
 from lissom.results import Task
-from lissom.training.distill.heads import Party
 from lissom.training.loop import Optimiser
 
 _ADAMW = partial(torch.optim.AdamW, betas=(0.9, 0.99), weight_decay=0.02, fused=True)
@@ -72,25 +72,25 @@ class DistillConfig:
             else [pair.split("=") for pair in self.hidden]
         )
 
-    def optimiser_for(self, student: Party) -> tuple[str, Optimiser]:
+    def optimiser_for(self, student: Model) -> tuple[str, Optimiser]:
         """And its name."""
         if callable(self.optimizer):
             return getattr(self.optimizer, "__name__", "custom"), self.optimizer
-        name = (self.optimizer or ("adamw" if student.pretrained else "muon")).lower()
+        name = (self.optimizer or ("adamw" if student.is_pretrained else "muon")).lower()
         return name, OPTIMISERS[name]
 
-    def epochs_for(self, student: Party, inputs: int) -> int:
+    def epochs_for(self, student: Model, inputs: int) -> int:
         return self.epochs or (3 if student.decoder else int(np.clip(350_000 / inputs, 3, 12)))
 
-    def temperature_for(self, student: Party) -> float:
+    def temperature_for(self, student: Model) -> float:
         return self.temperature or (1.0 if student.decoder else 3.0)
 
-    def rate_for(self, student: Party) -> float:
+    def rate_for(self, student: Model) -> float:
         """Wider models want smaller steps, and a pretrained transformer has the most to forget."""
         trained = sum(tensor.numel() for tensor in student.module.parameters() if tensor.requires_grad)
         rate = float(np.clip(3 / math.sqrt(trained), 3e-4, 1e-2))
         batch_norms = any(
             isinstance(part, nn.modules.batchnorm._BatchNorm) for part in student.module.modules()
         )
-        rate *= 0.2 if student.pretrained and not batch_norms else 1
+        rate *= 0.2 if student.is_pretrained and not batch_norms else 1
         return self.learning_rate or rate * _RATE_FACTORS.get(self.optimiser_for(student)[0], 1)

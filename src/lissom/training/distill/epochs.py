@@ -17,7 +17,7 @@ from lissom.errors import ModelError
 from lissom.results import Epoch
 from lissom.training import checkpoint
 from lissom.training.checkpoint import Progress, Tensors
-from lissom.training.distill.feeds import Feed, Step
+from lissom.training.distill.feeds import Feed, FeedBatch
 from lissom.training.loop import Trainer, TrainingBatch
 from lissom.training.processes import ProcessGroup
 
@@ -58,7 +58,9 @@ class EpochTrainer:
     feed: Feed
     batch_size: int
     epochs: int
-    train_batch: Callable[[Step, bool], TrainingBatch]  # told whether the teacher may remember its answer
+    train_batch: Callable[
+        [FeedBatch, bool], TrainingBatch
+    ]  # told whether the teacher may remember its answer
     evaluate: Callable[[], tuple[float, str, float]]  # the held-out loss, a measure, and its score
     processes: ProcessGroup
     seed: int
@@ -77,7 +79,7 @@ class EpochTrainer:
             if isinstance(saved, Exception):
                 raise saved
             progress, parts = saved
-            self.projected.load_state_dict(parts["pupil"])
+            self.projected.load_state_dict(parts["student"])
             self.trainer.restore(parts["trainer"])
             self._best = parts.get("best", {})
             notes.append(f"Resumed from a checkpoint in epoch {len(progress.epochs) + 1}.")
@@ -179,7 +181,7 @@ class EpochTrainer:
     def _save(self, progress: Progress) -> None:
         if self.checkpoint and self.processes.is_main:
             parts = {
-                "pupil": self.projected.state_dict(),
+                "student": self.projected.state_dict(),
                 "trainer": self.trainer.tensors(),
                 "best": self._best,
             }

@@ -12,7 +12,7 @@ from lissom.data.labels import UNLABELLED, Classes, match_labels
 from lissom.metrics.language import PerplexityTally
 from lissom.metrics.tasks import metric_of
 from lissom.results import Perplexity, Quality, Task
-from lissom.training.distill.feeds import Step
+from lissom.training.distill.feeds import FeedBatch
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Scorer:
     by_token: bool  # whether the models predict the next token
     labelled: bool
 
-    def assess(self, answers: Iterable[tuple[Step, Tensor, Tensor]]) -> Quality | Perplexity:
+    def assess(self, answers: Iterable[tuple[FeedBatch, Tensor, Tensor]]) -> Quality | Perplexity:
         """From each step, with the student's and the teacher's outputs."""
         if self.by_token:
             tally = PerplexityTally()

@@ -1,4 +1,4 @@
-"""DATA as steps: what the teacher and the student each see, the same for the same seed and epoch."""
+"""DATA as batches for the teacher and the student, the same for the same seed and epoch."""
 
 import hashlib
 import math
@@ -33,7 +33,7 @@ _READ_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
-class Step:
+class FeedBatch:
     """One process's part of a batch. Equal `keys` mean that the teacher sees the same."""
 
     teacher: Batch
@@ -57,7 +57,7 @@ class Feed(ABC):
     @abstractmethod
     def steps(
         self, size: int, epoch: int | None = None, processes: ProcessGroup = ONE_PROCESS
-    ) -> Iterator[Step]:
+    ) -> Iterator[FeedBatch]:
         """With no `epoch`: in order, and as they are."""
 
 
@@ -113,11 +113,11 @@ class Tensors(Indexed):
 
     def steps(
         self, size: int, epoch: int | None = None, processes: ProcessGroup = ONE_PROCESS
-    ) -> Iterator[Step]:
+    ) -> Iterator[FeedBatch]:
         for group in self._groups(size, epoch):
             own, share = processes.part(np.ones(len(group)))
             batch = {"pixel_values": self.tensor.index_select(0, torch.from_numpy(group[own]))}
-            yield Step(batch, batch, self.labels[group[own]], group[own].tolist(), share)
+            yield FeedBatch(batch, batch, self.labels[group[own]], group[own].tolist(), share)
 
 
 @dataclass
@@ -185,7 +185,7 @@ class Decoded(Indexed):
             else [groups[at] for at in np.random.default_rng([self.seed, epoch]).permutation(len(groups))]
         )
 
-    def _step(self, group: np.ndarray, epoch: int | None, processes: ProcessGroup) -> Step:
+    def _step(self, group: np.ndarray, epoch: int | None, processes: ProcessGroup) -> FeedBatch:
         longest = getattr(self.readers[0].preprocessing, "max_length", None)
         by_token = isinstance(self.readers[0].preprocessing, DocumentPreprocessing)
         own, share = processes.part(self.lengths[group].clip(0, longest) if by_token else np.ones(len(group)))
@@ -224,11 +224,11 @@ class Decoded(Indexed):
                 ]
                 batch = {"pixel_values": torch.cat([one["pixel_values"] for one in views])}
             batches.append(batch)
-        return Step(batches[0], batches[-1], self.labels[rows], [(row, view) for row in rows], share)
+        return FeedBatch(batches[0], batches[-1], self.labels[rows], [(row, view) for row in rows], share)
 
     def steps(
         self, size: int, epoch: int | None = None, processes: ProcessGroup = ONE_PROCESS
-    ) -> Iterator[Step]:
+    ) -> Iterator[FeedBatch]:
         """Each is made while the one before it is learnt."""
         with ThreadPoolExecutor(1) as maker:
             waiting = None
@@ -240,7 +240,7 @@ class Decoded(Indexed):
                 yield waiting.result()
 
 
-def first_inputs(feed: Feed, size: int, most: int) -> Iterator[Step]:
+def first_inputs(feed: Feed, size: int, most: int) -> Iterator[FeedBatch]:
     steps = feed.steps(size, 0)
     first = next(steps)
     yield first

@@ -14,7 +14,7 @@ from lissom.data import pairs
 from lissom.data.batch import Batch
 from lissom.data.labels import Label, label_of
 from lissom.data.sources import Source
-from lissom.training.distill.feeds import Feed, Step, digest
+from lissom.training.distill.feeds import Feed, FeedBatch, digest
 from lissom.training.processes import ONE_PROCESS, ProcessGroup
 
 
@@ -22,7 +22,7 @@ from lissom.training.processes import ONE_PROCESS, ProcessGroup
 class Fixed(Feed):
     """Batches that were taken from a loader."""
 
-    held: list[Step]
+    held: list[FeedBatch]
 
     @property
     def inputs(self) -> int:  # type: ignore[override]
@@ -37,7 +37,7 @@ class Fixed(Feed):
 
     def steps(
         self, size: int, epoch: int | None = None, processes: ProcessGroup = ONE_PROCESS
-    ) -> Iterator[Step]:
+    ) -> Iterator[FeedBatch]:
         return iter(self.held)
 
 
@@ -81,7 +81,7 @@ class Loaded(Feed):
 
     def steps(
         self, size: int, epoch: int | None = None, processes: ProcessGroup = ONE_PROCESS
-    ) -> Iterator[Step]:
+    ) -> Iterator[FeedBatch]:
         for raw in self._batches(epoch):
             batch, labels = tensors_of(raw)
             keys = [
@@ -93,11 +93,11 @@ class Loaded(Feed):
                 batch = {name: x[rows] for name, x in batch.items()}
                 named = [None if labels is None else label_of(labels[row], self.class_names) for row in rows]
                 named = [self.readings.get(label, label) for label in named]
-                yield Step(batch, batch, named, [keys[row] for row in rows], share)
+                yield FeedBatch(batch, batch, named, [keys[row] for row in rows], share)
 
     def taken(self, inputs: int | None) -> Fixed:
         """Its first batches, up to this many inputs, which it will not give again."""
-        held: list[Step] = []
+        held: list[FeedBatch] = []
         for step in self.steps(0):
             held.append(step)
             if inputs and sum(len(one.keys) for one in held) >= inputs:

@@ -1,4 +1,4 @@
-"""From two models and a data_splits to a trained student."""
+"""Trains a student on its teacher's outputs."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
@@ -11,27 +11,38 @@ from torch import Tensor
 
 from lissom.data.labels import Classes
 from lissom.errors import ModelError, OptionError
-from lissom.models.families import parts
-from lissom.models.foreign import Adapted
+from lissom.models.model import Model, Signature
 from lissom.results import Epoch, Task
+from lissom.runtime.workload import keep_working_memory
 from lissom.training.checkpoint import Progress
+from lissom.training.distill import heads
 from lissom.training.distill.config import MATCHES, DistillConfig
 from lissom.training.distill.epochs import EpochTrainer
 from lissom.training.distill.evaluation import Scorer
-from lissom.training.distill.feeds import Step, first_inputs
-from lissom.training.distill.heads import Party, finished, fitted_head, prefer_channels_last, tapped
-from lissom.training.distill.losses import ProjectedStudent, Targets, terms_for
+from lissom.training.distill.feeds import FeedBatch, first_inputs
+from lissom.training.distill.running import (
+    ProjectedStudent,
+    autocast,
+    finished,
+    gains_from_bf16,
+    outputs_and_hidden,
+    placed,
+    prefer_channels_last,
+    tapped,
+)
 from lissom.training.distill.splits import DistillSplits
-from lissom.training.loop import LossTerm, Recipe, Trainer, TrainingBatch
+from lissom.training.loop import LossTerm, Trainer, TrainingBatch, TrainingConfig
+from lissom.training.losses import Targets, terms_for
 from lissom.training.processes import ProcessGroup
-from lissom.training.teacher_cache import Teacher, gains_from_bf16, placed
+from lissom.training.ridge import fitted_linear
+from lissom.training.teacher_cache import TeacherCache
 
 _HEAD_INPUTS = 1000
 
 
 @dataclass(frozen=True)
 class Trained:
-    student: Party  # with its task and classes
+    student: Model  # with its task and classes
     scorer: Scorer
     progress: Progress
     settings: dict[str, object]
@@ -40,9 +51,10 @@ class Trained:
 
 @dataclass
 class Session:
-    teacher: Party
-    student: Party
-    data_splits: DistillSplits
+    teacher: Model
+    student: Model
+    keeps_head: bool  # whether the student is a loaded module, which is trained as it is
+    splits: DistillSplits
     config: DistillConfig
     labelled: bool
     processes: ProcessGroup
@@ -53,40 +65,40 @@ class Session:
     def run(
         self, checkpoint: Path | None, report: Callable[[Epoch, float], None], stopping: Callable[[], bool]
     ) -> Trained:
-        data_splits, config, first = (
-            self.data_splits,
+        splits, config, first = (
+            self.splits,
             self.config,
-            next(self.data_splits.select.steps(self.data_splits.batch_size)),
+            next(self.splits.select.steps(self.splits.batch_size)),
         )
         if not any(tensor.requires_grad for tensor in self.student.module.parameters()):
             raise ModelError(
                 "the student has no parameter that requires a gradient; unfreeze some, or give another"
             )
         task, sample = self._settle_task(first)
-        self._teacher, self._evaluating = (
-            Teacher(self.teacher, [own for _, own in config.pairs], self.device) for _ in range(2)
-        )
-        student = replace(self._fitted(first, sample, task), task=task, classes=self._classes)
-        for party in (self.teacher, student):
-            prefer_channels_last(party)
+        keep_working_memory()
+        teacher = partial(outputs_and_hidden, self.teacher, [own for _, own in config.pairs], self.device)
+        self._teacher, self._evaluating = TeacherCache(teacher), TeacherCache(teacher)
+        student = replace(self._fitted(first, sample, task), signature=Signature(task), classes=self._classes)
+        for model in (self.teacher, student):
+            prefer_channels_last(model)
         projected, scorer = (
             self._projected(student, first),
             Scorer(task, self._classes, bool(student.decoder), self.labelled),
         )
 
         epochs, rate, temperature = (
-            config.epochs_for(student, data_splits.train.inputs),
+            config.epochs_for(student, splits.train.inputs),
             config.rate_for(student),
             config.temperature_for(student),
         )
         terms = terms_for(task, temperature, config.label_weight, bool(config.pairs), sample.detach().float())
-        steps = epochs * data_splits.train.step_count(data_splits.batch_size)
+        steps = epochs * splits.train.step_count(splits.batch_size)
         optimiser_name, optimiser = config.optimiser_for(student)
-        recipe = Recipe(steps, rate, gains_from_bf16(student, self.device), optimiser)
+        training = TrainingConfig(steps, rate, gains_from_bf16(student, self.device), optimiser)
         settings: dict[str, object] = {
             "epochs": epochs,
             "steps": steps,
-            "batch_size": data_splits.batch_size,
+            "batch_size": splits.batch_size,
             "learning_rate": rate,
             "optimizer": optimiser_name,
             "temperature": temperature,
@@ -97,9 +109,9 @@ class Session:
         }
         epoch_trainer = EpochTrainer(
             projected=projected,
-            trainer=Trainer(projected, terms, recipe, self.processes),
-            feed=data_splits.train,
-            batch_size=data_splits.batch_size,
+            trainer=Trainer(projected, terms, training, self.processes),
+            feed=splits.train,
+            batch_size=splits.batch_size,
             epochs=epochs,
             train_batch=self._train_batch,
             evaluate=partial(self._evaluate, projected, terms, scorer),
@@ -114,32 +126,30 @@ class Session:
         progress, notes = epoch_trainer.run(self._identity(settings, projected) if checkpoint else "")
         return Trained(student, scorer, progress, settings | {"processes": self.processes.size}, notes)
 
-    def _settle_task(self, first: Step) -> tuple[Task, Tensor]:
+    def _settle_task(self, first: FeedBatch) -> tuple[Task, Tensor]:
         """What the teacher's outputs are, and some of them. Labels that cannot be used are refused."""
         teacher, config, batch = self.teacher, self.config, placed(first.teacher, self.device)
-        sample = finished(teacher, batch, teacher.trial("teacher", batch))
+        sample = finished(teacher, batch, teacher.try_on(batch, "teacher"))
         if sample.ndim < 2 or not sample.isfinite().all():
             raise ModelError(
                 "the teacher must give a row of finite outputs for each input; check it, and its inputs"
             )
-        task = MATCHES[config.match] if config.match else teacher.task or parts.task_of(sample.shape[-1])
+        task = MATCHES[config.match] if config.match else teacher.with_outputs(sample).task
         named = 0 if task in ("embedding", "tokens") or teacher.decoder else sample.shape[-1]
-        own = teacher.classes if len(teacher.classes or ()) == named else None
+        own = teacher.classes if len(teacher.classes) == named else None
         self._classes = own or Classes.named(map(str, range(named)))
-        labels = dict.fromkeys(
-            getattr(self.data_splits.train, "labels", first.labels) if self.labelled else ()
-        )
+        labels = dict.fromkeys(getattr(self.splits.train, "labels", first.labels) if self.labelled else ())
         if classifies := task == "classes" and named and sample.ndim == 2:
             self._classes.match([*labels])
         if config.label_weight and not (classifies and labels.keys() - {None}):
             raise OptionError("--label-weight needs labels, and a single-label classifier; drop it")
         return task, sample
 
-    def _projected(self, student: Party, first: Step) -> ProjectedStudent:
+    def _projected(self, student: Model, first: FeedBatch) -> ProjectedStudent:
         names = [own for own, _ in self.config.pairs]
         with tapped(student, names) as ours:
-            student.trial("student", placed(first.student, self.device))
-        theirs = self._teacher.run(first.teacher)[1:] if names else []
+            student.try_on(placed(first.student, self.device), "student")
+        theirs = self._teacher.teacher(first.teacher)[1:] if names else []
         if any(len(state) != len(first.keys) for state in (*ours, *theirs)):
             raise OptionError("--hidden needs modules that give a row for each input, as whole blocks do")
         return ProjectedStudent(
@@ -150,10 +160,10 @@ class Session:
     def _evaluate(
         self, projected: ProjectedStudent, terms: Mapping[str, LossTerm], scorer: Scorer
     ) -> tuple[float, str, float]:
-        select, losses = self.data_splits.select, []
+        select, losses = self.splits.select, []
 
-        def answers() -> Iterator[tuple[Step, Tensor, Tensor]]:
-            for step in select.steps(self.data_splits.batch_size):
+        def answers() -> Iterator[tuple[FeedBatch, Tensor, Tensor]]:
+            for step in select.steps(self.splits.batch_size):
                 train_batch = self._train_batch(step, True, self._evaluating)
                 outputs = projected(**train_batch.inputs)
                 losses.append(
@@ -167,15 +177,17 @@ class Session:
     def _identity(self, settings: dict[str, object], projected: ProjectedStudent) -> str:
         """A user's student starts from new random weights in each process, so only its shapes count."""
         shapes = [(name, tuple(x.shape)) for name, x in projected.state_dict().items()]
-        digest = hashlib.sha256(
-            repr((settings, shapes, self.student.name, self.data_splits.fingerprint)).encode()
-        )
+        digest = hashlib.sha256(repr((settings, shapes, self.student.name, self.splits.fingerprint)).encode())
         for tensor in self.teacher.module.state_dict().values():
             digest.update(tensor.flatten()[:4096].double().numpy(force=True).tobytes())
         return digest.hexdigest()
 
-    def _train_batch(self, step: Step, remember: bool, teacher: Teacher | None = None) -> TrainingBatch:
-        outputs, *hidden = (teacher or self._teacher).answer(step, remember)
+    def _train_batch(
+        self, step: FeedBatch, remember: bool, teacher: TeacherCache | None = None
+    ) -> TrainingBatch:
+        outputs, *hidden = (teacher or self._teacher).outputs(
+            placed(step.teacher, self.device), step.keys, remember
+        )
         inputs, labels = placed(step.student, self.device), None
         if self.config.label_weight:
             labels = torch.from_numpy(self._classes.match(step.labels)).to(self.device)
@@ -185,20 +197,24 @@ class Session:
             inputs, Targets(outputs, hidden, labels, inputs.get("attention_mask")), step.share
         )
 
-    def _fitted(self, first: Step, sample: Tensor, task: Task) -> Party:
+    def _fitted(self, first: FeedBatch, sample: Tensor, task: Task) -> Model:
         """The student, with outputs of the teacher's kind and shape."""
         student, batch = self.student, placed(first.student, self.device)
-        own = finished(student, batch, student.trial("student", batch))
+        own = finished(student, batch, student.try_on(batch, "student"))
         alike = own.shape == sample.shape
         same_classes = (
             student.classes
             and self._classes
             and [*student.classes.places_in(self._classes)] == [*range(len(self._classes))]
         )
-        if student.refit and sample.ndim == 2 and not (alike and student.task == task and same_classes):
-            body, headed = student.refit()
+        if (
+            not (self.keeps_head or student.decoder)
+            and sample.ndim == 2
+            and not (alike and student.task == task and same_classes)
+        ):
+            body, headed = heads.headless(student.module)
         elif task == "embedding" and not alike and own.ndim == sample.ndim == 2:
-            body, headed = student.module, lambda linear, task: Adapted(student.root, linear)
+            body, headed = heads.extended(student.module.get_submodule("model"))
         elif alike:
             return student
         else:
@@ -209,18 +225,15 @@ class Session:
                 + ("give two language models of one vocabulary" if student.decoder else way_out)
             )
         self.announce("Fitting the student's head to the teacher's outputs")
-        with (
-            torch.no_grad(),
-            torch.autocast(
-                torch.device(self.device).type, torch.bfloat16, enabled=gains_from_bf16(student, self.device)
-            ),
-        ):
+        with torch.no_grad(), autocast(student, self.device):
             pairs = [
                 (
                     body.eval()(**placed(step.student, self.device)).float(),
-                    self._teacher.answer(step, self.processes.size == 1)[0],
+                    self._teacher.outputs(
+                        placed(step.teacher, self.device), step.keys, self.processes.size == 1
+                    )[0],
                 )
-                for step in first_inputs(self.data_splits.train, self.data_splits.batch_size, _HEAD_INPUTS)
+                for step in first_inputs(self.splits.train, self.splits.batch_size, _HEAD_INPUTS)
             ]
-        module = headed(fitted_head(*map(torch.cat, zip(*pairs, strict=True))), task)
-        return replace(student, module=module, root=getattr(module, "model", module))
+        module = headed(fitted_linear(*map(torch.cat, zip(*pairs, strict=True))), task)
+        return student.with_module(module)

@@ -38,7 +38,7 @@ class DistillSplits:
 
 @dataclass(frozen=True)
 class DistillReader:
-    """How DATA is read. A model's preprocessing is None if it states none."""
+    """Reads and splits DATA. A model's preprocessing is None if it states none."""
 
     teacher: Preprocessing | None
     student: Preprocessing | None
@@ -51,7 +51,7 @@ class DistillReader:
     task: Task | None = None  # the teacher's, if it states them
     classes: Classes | None = None
 
-    def data_splits(self, data: Any, eval_data: Any) -> DistillSplits:
+    def read(self, data: Any, eval_data: Any) -> DistillSplits:
         data, eval_data = folders.with_check(data, eval_data)
         feed, given = self._feed(data), None if eval_data is None else self._feed(eval_data)
         self._settle_labels([feed] if given is None else [feed, given])
@@ -109,19 +109,19 @@ class DistillReader:
             np.clip(2 ** round(np.log2(inputs / 120)), 32, 32 if isinstance(feed, Decoded) else 512)
         )
 
+    def _three_ways(self, inputs: int, needs_check: bool) -> tuple[np.ndarray, ...]:
+        return splits.three_ways(np.zeros(inputs), inputs // _held_out(inputs), needs_check, self.seed)
+
     def _of_indexed(self, feed: Indexed, check: Indexed | Fixed | None) -> DistillSplits:
         taken = set(check.contents if check else ())
         rows = np.array([row for row in feed.rows if feed.digests[row] not in taken], int)
-        held = _held_out(min(len(rows), self.limit or len(rows)))
         rows = rows[splits.draw(splits.strata_of(feed.labels[rows]), self.limit, self.seed)]
-        # That order puts rare classes first, where they would be held out whole and never learnt.
-        rows = np.random.default_rng(self.seed).permutation(rows)
-        select, rest = (rows[:held], rows[held:]) if check else (rows[: 2 * held : 2], rows[2 * held :])
-        check = check or replace(feed, rows=np.sort(rows[1 : 2 * held : 2]))
+        rest, select, held = (rows[part] for part in self._three_ways(len(rows), not check))
+        check = check or replace(feed, rows=np.sort(held))
         reader, found = feed.readers[0] if isinstance(feed, Decoded) else None, len(feed.labels)
         broken, truncated = (reader.unreadable, reader.truncated) if reader else ({}, 0)
         use = DataUse(
-            len(rest), held, check.inputs, found, found - feed.inputs - len(broken), truncated, broken
+            len(rest), len(select), check.inputs, found, found - feed.inputs - len(broken), truncated, broken
         )
         train, selecting = (replace(feed, rows=np.sort(part)) for part in (rest, select))
         return DistillSplits(
@@ -130,7 +130,7 @@ class DistillReader:
             check,
             self._batch_size(len(rest), feed),
             use,
-            _fingerprint(feed.digests, feed.labels.tolist()),
+            _fingerprint([*feed.digests, *selecting.contents], feed.labels.tolist()),
             [],
         )
 
@@ -140,15 +140,14 @@ class DistillReader:
             raise OptionError("limit does not apply to a loader or a data set of tensors; give a Subset")
         if settings := _plain_sampling(loader):
             # By index, which holds however its inputs are augmented.
-            order = np.random.default_rng(self.seed).permutation(len(loader.dataset))
-            held = _held_out(len(order))
+            rest, chosen, held = self._three_ways(len(loader.dataset), not check)
 
             def part(rows: np.ndarray, shuffle: bool = False) -> Loaded:
                 own = DataLoader(Subset(loader.dataset, rows.tolist()), shuffle=shuffle, **settings)
                 return replace(feed, loader=own, excluded=set(), inputs=len(rows))
 
-            select, train = part(order[:held]).taken(None), part(order[held if check else 2 * held :], True)
-            check = check or part(order[held : 2 * held]).taken(None)
+            select, train = part(chosen).taken(None), part(rest, True)
+            check = check or part(held).taken(None)
         else:
             total = sum(len(step.keys) for step in feed.steps(0))
             select = feed.taken(_held_out(total))

@@ -1,17 +1,17 @@
-"""How long a shape will take on this machine, from a few shapes that were really timed."""
+"""Predicts a shape's time on this machine, from a few that were really timed, as ZipLM does; and its size."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.optimize import nnls
 
-from lissom.compress import pruning, quantization
-from lissom.compress.compressor import Compressor
-from lissom.compress.resolution import coarser_grids, lower_resolution
-from lissom.compress.token_reduction import Schedule, methods, reduce_tokens, skip_unused
+from lissom.compress import pruning
+from lissom.compress.resolution import coarser_grids, with_grid
+from lissom.compress.shape import PruneForTiming, Shape
+from lissom.compress.token_reduction import Schedule, methods, without_unused
 from lissom.nn import Encoder, EncoderSpec, PatchSpec
 from lissom.nn.work import embedding_work, merging_weights, unit_weights
-from lissom.runtime.backends import Runtime
+from lissom.search.stage_evaluator import StageEvaluator
 
 
 def _work(spec: EncoderSpec) -> tuple[np.ndarray, np.ndarray]:
@@ -56,7 +56,7 @@ class SizeModel:
 
     def __init__(self, original: Encoder) -> None:
         spec = original.spec
-        biases = [[3 * layer.head_width, 1 + spec.gated] for layer in spec.layers]
+        biases = [[3 * layer.head_width, 1 + spec.glu] for layer in spec.layers]
         self._per_unit = (unit_weights(spec).sum(2) + biases).flatten().astype(float)
         self._rest = original.parameter_count - units_of(spec) @ self._per_unit - self._reshaped(spec)
 
@@ -91,28 +91,31 @@ class LatencyModel:
         return LinearCost(float(fixed @ self.rates), per_unit @ self.rates, float(self.rates[-1]))
 
 
-def measure(compressor: Compressor, runtime: Runtime, int8: bool, uncut_ms: float) -> LatencyModel:
-    """Times models that each stress another kind of work."""
-    model = compressor.original.model
-    grids = coarser_grids(model.spec.stem)
-    small = lower_resolution(model, grids[len(grids) // 2])
-    units = {name: count for name, count in pruning.widths(model.spec.layers).items() if count}
+def measure(evaluator: StageEvaluator, int8: bool, uncut_ms: float) -> LatencyModel:
+    """Times shapes that each stress another kind of work."""
+    original = evaluator.compressor.original
+    uncut = original.encoder.spec
+    grids = coarser_grids(uncut.stem)
+    small = with_grid(uncut, grids[len(grids) // 2])
+    units = {name: count for name, count in pruning.widths(uncut.layers).items() if count}
 
-    def narrowed(kind: str) -> Encoder:
-        return pruning.cut(
-            small, {name: range(-(-count // 3)) for name, count in units.items() if kind in name}
+    def narrowed(kind: str) -> EncoderSpec:
+        return pruning.with_units(
+            small, {name: -(-count // 3) for name, count in units.items() if kind in name}
         )
 
     samples = [
-        lower_resolution(model, grids[-1]) if len(grids) > 1 else narrowed("attention"),
+        uncut,
+        with_grid(uncut, grids[-1]) if len(grids) > 1 else narrowed("attention"),
         narrowed("mlp"),
-        pruning.cut(small, {name: [] for name in list(units)[1:-2] if int(name.split(".")[1]) % 3}),
-        *(reduce_tokens(small, Schedule(2.0, method)) for method in methods(small.spec) if method != "grid"),
+        pruning.with_units(small, {name: 0 for name in list(units)[1:-2] if int(name.split(".")[1]) % 3}),
+        *(replace(small, layers=Schedule(2.0, way).layers(small)) for way in methods(small) if way != "grid"),
     ]
-    specs, runners = [skip_unused(model).spec], []
-    for sample in map(skip_unused, samples):
-        specs.append(sample.spec)
-        runners.append(
-            compressor.start(quantization.quantise_for_timing(sample) if int8 else sample, runtime)
-        )
-    return LatencyModel.fit(specs, [uncut_ms, *compressor.milliseconds(*runners)])
+    specs = [replace(spec, layers=without_unused(spec)) for spec in samples]
+    with evaluator.traced("Timing the levers") as measured:
+        models = [evaluator.apply(original, PruneForTiming(Shape.of(spec), int8)) for spec in specs[1:]]
+        ms = [uncut_ms, *evaluator.time(models)]
+        model = LatencyModel.fit(specs, ms)
+        errors = [model(spec)(units_of(spec)) / own - 1 for spec, own in zip(specs, ms, strict=True)]
+        measured["worst error of the fit"] = float(np.abs(errors).max())
+    return model

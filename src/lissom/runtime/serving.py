@@ -1,12 +1,8 @@
-"""A model that is ready to answer."""
+"""A model on its runtime, ready to answer."""
 
-import os
 import warnings
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -20,17 +16,16 @@ from lissom.data.labels import Classes
 from lissom.data.pool import Preprocessing, windows
 from lissom.data.sources import Example, source_for
 from lissom.data.texts import TextPreprocessing
-from lissom.errors import DataError, ModelError, OptionError, UnreadableError
-from lissom.models.anatomy import Upstream, of_encoder
-from lissom.models.model import Opaque, Original
+from lissom.errors import DataError, ModelError, UnreadableError
+from lissom.models.model import Model
 from lissom.nn import Encoder
 from lissom.results import Task
-from lissom.runtime import backends, folder, limits
+from lissom.runtime import folder, limits
 from lissom.runtime.backends import Runner, Runtime
-from lissom.runtime.cascade import Cascade, later_workload
-from lissom.runtime.selection import BackendSelection, select_backend
+from lissom.runtime.cascade import Cascade
+from lissom.runtime.graph import is_int8
 from lissom.runtime.stage_use import Decided, passages
-from lissom.runtime.workload import Workload, machine
+from lissom.runtime.workload import Workload
 
 
 class Answer(NamedTuple):
@@ -38,12 +33,12 @@ class Answer(NamedTuple):
     truncated: bool
 
 
-class Model:
+class ServedModel:
     """A model on its runtime, with its preprocessing and labels."""
 
     def __init__(
         self,
-        source: Original | Opaque,
+        source: Model,
         runner: Runner,
         runtime: Runtime,
         workload: Workload,
@@ -62,7 +57,7 @@ class Model:
     @property
     def is_adaptive(self) -> bool:
         """Whether some inputs take longer than others of their size."""
-        return isinstance(self.source, Original) and self.source.is_adaptive
+        return self.source.is_adaptive
 
     @property
     def labels(self) -> list[str]:
@@ -84,7 +79,7 @@ class Model:
 
     @property
     def is_int8(self) -> bool:
-        return self.source.signature.int8
+        return is_int8(self.source.module)
 
     @property
     def is_text(self) -> bool:
@@ -102,16 +97,19 @@ class Model:
     @cached_property
     def encoders(self) -> list[Encoder]:
         """Of a slimmed model, each stage in float."""
-        if not (isinstance(source := self.source, Original) and isinstance(source.anatomy.model, Encoder)):
-            raise ModelError(f"{source.name} makes no decisions; give a folder that `lissom slim` wrote")
-        return [stage.dequantised() for stage in (*source.scouts, source.anatomy.model)]
+        modules = [stage.module for stage in self.source.stages]
+        if len(encoders := [one.dequantised() for one in modules if isinstance(one, Encoder)]) < len(modules):
+            raise ModelError(
+                f"{self.source.name} has no layers to report on; give an encoder that lissom slimmed"
+            )
+        return encoders
 
     def decide(self, batch: Batch) -> Decided:
         if isinstance(self.runner, Cascade):
             outputs, stages = (part.cpu() for part in self.runner.routed(batch))
         else:
             outputs, stages = self.runner(batch).cpu(), torch.zeros(batch_size(batch), dtype=torch.long)
-        original = getattr(self.source, "uncut", None) or self.encoders[-1].spec
+        original = self.source.uncut or self.encoders[-1].spec
         return Decided(outputs, stages, passages(self.encoders, original, batch, stages))
 
     def examples_of(self, inputs: object, labels: bool = False) -> list[Example]:
@@ -179,120 +177,3 @@ class Model:
                 outputs.update(zip(rows, self.runner(batch).numpy(force=True), strict=True))
             for row, item in window.items():
                 yield Answer(outputs[row], preprocessing.truncates(item)) if row in outputs else item
-
-
-def in_pytorch(original: Original, workload: Workload) -> Model:
-    """An upstream model as it came."""
-    return Model(original, backends.pytorch(Upstream(original.anatomy), workload), backends.PYTORCH, workload)
-
-
-def as_source(saved: folder.Saved, path: Path) -> Original | Opaque:
-    manifest, name = saved.manifest, os.fspath(path)
-    if saved.encoder is None:
-        return Opaque(
-            manifest.stages[0].signature,
-            name,
-            manifest.preprocessing,
-            manifest.labels,
-            saved.stages[0].program.onnx,
-        )
-    scouts = tuple(scout.model for scout in saved.scouts)
-    return Original(
-        of_encoder(saved.encoder),
-        name,
-        None,
-        manifest.preprocessing,
-        manifest.labels,
-        scouts,
-        manifest.original,
-    )
-
-
-def _started(
-    stages: list[folder.SavedStage], preferred: Runtime | None, runtimes: list[Runtime], workload: Workload
-) -> list[BackendSelection]:
-    """Each on the `preferred` runtime if that answers rightly, or else on the fastest that does."""
-    workloads = [workload, *[later_workload(workload)] * (len(stages) - 1)]
-
-    def on(choice: list[Runtime], number: int) -> BackendSelection:
-        return select_backend(stages[number].program, choice, workloads[number], stages[number].probe)
-
-    known, numbers = [one for one in runtimes if one == preferred], range(len(stages))
-    # Most of a load is OpenVINO's compiling, on one core. A runtime that has no rival is not timed.
-    with ThreadPoolExecutor() as pool:
-        each = pool.map if preferred and preferred.backend == "openvino" else map
-        races = list(each(partial(on, known), numbers))
-    for number in numbers:
-        if number and not races[number].runners:
-            races[number] = on([races[0].winner], number)
-        if not races[number].runners:
-            races[number] = on(runtimes, number)
-    return races
-
-
-def open_folder(
-    path: Path,
-    batch_size: int | None = None,
-    threads: int | None = None,
-    device: str | None = None,
-    backend: str | None = None,
-    retune: bool = False,
-) -> tuple[Model, BackendSelection]:
-    """Starts a saved model on the runtime that won on this machine, or finds the one that wins."""
-    saved, tuning = folder.read_model(path), folder.read_tuning(path)
-    return start_saved(saved, tuning, path, batch_size, threads, device, backend, retune)
-
-
-def start_saved(
-    saved: folder.Saved,
-    tuning: folder.Tuning | None,
-    path: Path,
-    batch_size: int | None,
-    threads: int | None,
-    device: str | None,
-    backend: str | None,
-    retune: bool = False,
-) -> tuple[Model, BackendSelection]:
-    """As `open_folder`, for one that has been read."""
-    if saved.encoder is None:
-        if device not in (None, "cpu"):
-            raise OptionError(
-                f"{path} runs only on a CPU; for a GPU, load its {folder.WEIGHTS} into its own class"
-            )
-        device = "cpu"
-    if batch_size is None and tuning:
-        batch_size = tuning.workload.batch_size
-    workload = Workload.of(batch_size, threads, device)
-    here = tuning if tuning and not retune and tuning.machine == machine() else None
-    if here:
-        threads = threads or min(here.workload.threads, workload.threads)
-        workload = replace(
-            workload, threads=threads, device=workload.device if device else here.workload.device
-        )
-    runtimes = backends.available(
-        workload, compiling=isinstance(saved.manifest.preprocessing, ImagePreprocessing)
-    )
-    if any(stage.encoder and stage.encoder.spec.gates for stage in saved.stages):
-        # The shapes in a CUDA graph cannot depend on its inputs.
-        runtimes = [runtime for runtime in runtimes if runtime.launch == "eager"]
-    runtimes = [runtime for runtime in runtimes if saved.encoder is not None or runtime.backend != "pytorch"]
-    if backend:
-        names = dict.fromkeys(runtime.backend for runtime in runtimes)
-        if backend not in names:
-            raise OptionError(
-                f"--runtime {backend} is not available on {workload.device}; use {' or '.join(names)}"
-            )
-        runtimes = [runtime for runtime in runtimes if runtime.backend == backend]
-    tuned = here.runtime if here and here.workload.device == workload.device else None
-    result, *races = _started(saved.stages, tuned, runtimes, workload)
-    runner = result.runners[result.winner]
-    if scouts := saved.scouts:
-        later = [own.runners[own.winner] for own in races]
-        for stage, started in zip(saved.stages[1:], later, strict=True):
-            # An odd input out has a graph of its own, which no caller should have to wait for.
-            started(stage.probe.batches(1)[0])
-        runner = Cascade(scouts[0].model.spec.head.task, [runner, *later], [s.threshold for s in scouts])
-    model = Model(as_source(saved, path), runner, result.winner, workload, saved)
-    if retune:
-        folder.write_tuning(path, folder.Tuning(machine(), workload, result.winner))
-    return model, result

@@ -1,15 +1,15 @@
-"""The loss terms, and the student with the projections that they need."""
+"""The loss terms of distillation (Hinton et al.), and of matching hidden states (FitNets)."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from lissom.data.labels import UNLABELLED
+from lissom.metrics.divergences import binary_kl_divergence, kl_divergence
 from lissom.results import Task
-from lissom.training.distill.heads import Party, finished, tapped
 from lissom.training.loop import LossTerm
 
 
@@ -20,37 +20,13 @@ class Targets(NamedTuple):
     mask: Tensor | None = None  # (B, L) of a text
 
 
-class ProjectedStudent(nn.Module):
-    """Gives the student's outputs, and then its `hidden` modules', projected to the teacher's widths."""
-
-    def __init__(self, student: Party, hidden: Sequence[str], widths: Sequence[tuple[int, int]]) -> None:
-        super().__init__()
-        self.party, self.student, self.hidden = student, student.module, hidden
-        self.projections = nn.ModuleList(nn.Linear(*pair) for pair in widths)
-
-    def forward(self, **batch: Tensor) -> list[Tensor]:
-        if not self.hidden:
-            return [finished(self.party, batch, self.student(**batch)).float()]
-        with tapped(self.party, self.hidden) as states:
-            outputs = finished(self.party, batch, self.student(**batch))
-        projected = [project(state.float()) for project, state in zip(self.projections, states, strict=True)]
-        return [x.float() for x in (outputs, *projected)]
-
-
-def softened_divergence(outputs: Tensor, teacher: Tensor, temperature: float) -> Tensor:
-    """KL over the last axis, averaged over the others. Its gradient keeps its size at any temperature."""
-    ours, theirs = ((side.flatten(0, -2) / temperature).log_softmax(1) for side in (outputs, teacher))
-    return temperature**2 * functional.kl_div(ours, theirs, log_target=True, reduction="batchmean")
-
-
 def _matching(task: Task, temperature: float, spread: float) -> LossTerm:
     def term(outputs: list[Tensor], targets: Targets) -> Tensor:
         ours, theirs = outputs[0], targets.outputs
-        if task == "classes":
-            return softened_divergence(ours, theirs, temperature)
-        if task == "multi-label":
-            yes_or_no = [functional.pad(side[..., None], (0, 1)) for side in (ours, theirs)]
-            return ours.shape[-1] * softened_divergence(yes_or_no[0], yes_or_no[1], temperature)
+        if task in ("classes", "multi-label"):
+            divergence = kl_divergence if task == "classes" else binary_kl_divergence
+            # So that the gradient keeps its size at any temperature.
+            return temperature**2 * divergence(ours, theirs, temperature)
         error = functional.mse_loss(ours, theirs) / spread
         return (
             error

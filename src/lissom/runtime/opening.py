@@ -1,0 +1,149 @@
+"""Starts a model on the fastest runtime that answers rightly, and checks one that has just been saved."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lissom.data.images import ImagePreprocessing
+from lissom.errors import ModelError, OptionError
+from lissom.metrics.margins import margin
+from lissom.models.model import Model
+from lissom.nn import Encoder
+from lissom.runtime import backends, folder
+from lissom.runtime.backends import ONNX_RUNTIME, Program, Runtime
+from lissom.runtime.cascade import Cascade, later_workload
+from lissom.runtime.graph import Graph
+from lissom.runtime.probe import Probe
+from lissom.runtime.selection import BackendSelection, select_backend
+from lissom.runtime.serving import ServedModel
+from lissom.runtime.workload import Workload, machine
+
+
+def in_pytorch(model: Model, workload: Workload) -> ServedModel:
+    """An upstream model as it came."""
+    return ServedModel(model, backends.pytorch(model.module, workload), backends.PYTORCH, workload)
+
+
+def _started(
+    saved: folder.Saved, preferred: Runtime | None, runtimes: list[Runtime], workload: Workload
+) -> list[BackendSelection]:
+    """Each on the `preferred` runtime if that answers rightly, or else on the fastest that does."""
+    workloads = [workload, *[later_workload(workload)] * (len(saved.programs) - 1)]
+
+    def on(choice: list[Runtime], number: int) -> BackendSelection:
+        return select_backend(saved.programs[number], choice, workloads[number], saved.probes[number])
+
+    known, numbers = [one for one in runtimes if one == preferred], range(len(saved.programs))
+    # Most of a load is OpenVINO's compiling, on one core. A runtime that has no rival is not timed.
+    with ThreadPoolExecutor() as pool:
+        each = pool.map if preferred and preferred.backend == "openvino" else map
+        selections = list(each(partial(on, known), numbers))
+    for number in numbers:
+        if number and not selections[number].runners:
+            selections[number] = on([selections[0].winner], number)
+        if not selections[number].runners:
+            selections[number] = on(runtimes, number)
+    return selections
+
+
+def open_folder(
+    path: Path,
+    batch_size: int | None = None,
+    threads: int | None = None,
+    device: str | None = None,
+    backend: str | None = None,
+    retune: bool = False,
+) -> tuple[ServedModel, BackendSelection]:
+    """Starts a saved model on the runtime that won on this machine, or finds the one that wins."""
+    saved, tuning = folder.read_model(path), folder.read_tuning(path)
+    return start_saved(saved, tuning, path, batch_size, threads, device, backend, retune)
+
+
+def start_saved(
+    saved: folder.Saved,
+    tuning: folder.Tuning | None,
+    path: Path,
+    batch_size: int | None,
+    threads: int | None,
+    device: str | None,
+    backend: str | None,
+    retune: bool = False,
+) -> tuple[ServedModel, BackendSelection]:
+    """As `open_folder`, for one that has been read."""
+    stages = saved.model.stages
+    if not all(isinstance(stage.module, Encoder) for stage in stages):
+        if device not in (None, "cpu"):
+            raise OptionError(f"{path} runs only on a CPU; drop --device")
+        device = "cpu"
+    if batch_size is None and tuning:
+        batch_size = tuning.workload.batch_size
+    workload = Workload.of(batch_size, threads, device)
+    here = tuning if tuning and not retune and tuning.machine == machine() else None
+    if here:
+        threads = threads or min(here.workload.threads, workload.threads)
+        workload = replace(
+            workload, threads=threads, device=workload.device if device else here.workload.device
+        )
+    runtimes = backends.available(
+        workload, compiling=isinstance(saved.model.preprocessing, ImagePreprocessing)
+    )
+    for stage in stages:
+        runtimes = backends.able_to_run(stage.module, runtimes)
+    if backend:
+        names = dict.fromkeys(runtime.backend for runtime in runtimes)
+        if backend not in names:
+            raise OptionError(
+                f"--runtime {backend} is not available on {workload.device}; use {' or '.join(names)}"
+            )
+        runtimes = [runtime for runtime in runtimes if runtime.backend == backend]
+    tuned = here.runtime if here and here.workload.device == workload.device else None
+    result, *selections = _started(saved, tuned, runtimes, workload)
+    runner = result.runners[result.winner]
+    if saved.model.earlier:
+        later = [own.runners[own.winner] for own in selections]
+        for probe, started in zip(saved.probes[1:], later, strict=True):
+            # An odd input out has a graph of its own, which no caller should have to wait for.
+            started(probe.batches(1)[0])
+        thresholds = [stage.threshold or 0 for stage in saved.model.earlier]
+        runner = Cascade(saved.model.task, [runner, *later], thresholds)
+    model = ServedModel(saved.model, runner, result.winner, workload, saved)
+    if retune:
+        folder.write_tuning(path, folder.Tuning(machine(), workload, result.winner))
+    return model, result
+
+
+def save_and_load(
+    place: Path,
+    model: Model,
+    workload: Workload,
+    provenance: dict[str, Any],
+    plan: dict[str, Any] | None = None,
+    exact: bool = False,
+    own_weights: dict[str, torch.Tensor] | None = None,
+) -> ServedModel:
+    """Writes the model's folder, and starts what was written on its fastest runtime, which is recorded."""
+    folder.write_model(place, model, provenance, plan, exact, own_weights)
+    saved = folder.read_model(place)
+    device = workload.device if isinstance(model.module, Encoder) else "cpu"
+    served, selection = start_saved(
+        saved, None, place, workload.batch_size, workload.threads, device, None, True
+    )
+    if model.earlier or ONNX_RUNTIME not in selection.ms:
+        _check_graph(saved, (place / folder.GRAPH).read_bytes(), replace(workload, device="cpu"))
+    return served
+
+
+def _check_graph(saved: folder.Saved, graph: bytes, workload: Workload) -> None:
+    """Users run model.onnx as it is, whole and on a CPU, whichever runtime lissom chose."""
+    expected, tolerance = saved.probes[-1].outputs, max(probe.tolerance for probe in saved.probes)
+    for stage, probe in reversed([*zip(saved.model.earlier, saved.probes, strict=False)]):
+        unsure = margin(saved.model.task, probe.outputs) < (stage.threshold or 0)
+        expected = torch.where(unsure[:, None], expected, probe.outputs)
+    probe = Probe(saved.probes[0].inputs, expected, tolerance)
+    refused = select_backend(Program(Graph(graph), probe.inputs), [ONNX_RUNTIME], workload, probe).refused
+    if refused:
+        raise ModelError(f"on the exported model, ONNX Runtime {refused[ONNX_RUNTIME]}; please report this")

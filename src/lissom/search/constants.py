@@ -1,0 +1,144 @@
+"""The tuned constants of the search. Each says why it has its value, and what was measured, if anything was.
+
+A run's trace shows what each decision predicted and what followed; docs/architecture.md says how to read it.
+"""
+
+from typing import NamedTuple
+
+
+class RoundConfig(NamedTuple):
+    epochs: float  # of distillation; with none, only the token counts may change
+    fallback: bool = (
+        False  # whether it makes the safer model that stands in if the best fails the final check
+    )
+
+
+# Inputs
+
+# With fewer distinct inputs the search and the final check would get under ten each, so nothing is cut.
+MIN_INPUTS = 40
+# The share of the run that reading and scoring the inputs may take. Training gains little from more inputs
+# than this leaves it time for.
+DATA_SHARE = 0.25
+# At 3% of changed answers, this many inputs have a standard error of 0.4 points. More are better spent on
+# training.
+HELD_OUT = 2000
+
+# Margins
+
+# The search aims this many standard errors of the final check inside the budget. Where quality is not a count
+# of answers the error is small, and four times the margin costs little.
+CAUTION = 0.5
+# Most changed answers are near-ties, and as often gains as losses. A confident one is nearly always a loss,
+# so a budget on agreement counts it this many times.
+FLIP_WEIGHT = 2
+# The quartiles of one model's time in one run lie about 5% either side of the median.
+SPEED_MARGIN = 1.06
+# Gates are set on some inputs and checked on others. On DeiT-S, one photo takes from 40% to 56% for a mean of
+# 50%.
+COMPUTE_SLACK = 0.03
+# The constraint ratio of a fallback, for a budget on quality and for a speed-up.
+FALLBACK_RATIO, FALLBACK_SPEED_RATIO = 0.65, 0.85
+# A model that gives up a class counts as using at least this much of the budget, which makes the next cut
+# milder.
+LOST_CLASS_USE = 1.3
+# A class with fewer inputs than the first is checked on this many random views; three would not show a
+# quarter of it being lost. Only the rarest few are, since each costs a pass over its views for every
+# candidate.
+RARE_INPUTS, RARE_VIEWS, MOST_RARE_CLASSES = 20, 48, 8
+
+# Time, in units of the time to export the original and select its runtime, which later steps take in
+# proportion
+
+# For two final checks and the report; and a share of the whole run, for the ablation.
+FINAL_UNITS, FINAL_SHARE = 2.5, 0.08
+# To compile the result and the original on a GPU. Not measured.
+COMPILING_SECONDS = 150
+# With less, not one cut could be made and measured.
+LEAST_CUTTING_UNITS = 3
+# To train one first stage, and to choose among several. ViT-B on dogs has time for one, and went from 1.55x
+# the fastest peer without it to 2.10x.
+ONE_FIRST_STAGE_UNITS, SEVERAL_FIRST_STAGES_UNITS = 11, 30
+# Shares of the search's time, beside 1 for the last stage.
+FIRST_STAGE_TIME, GATES_TIME = 0.7, 1.2
+# With time for this many more candidates, the search tries rival levers and takes all of its rounds.
+AMPLE_CANDIDATES = 12
+
+# Quantization
+
+# Int8 takes time to make for every candidate, so it must be at least this much faster.
+INT8_GAIN = 0.9
+# A graph's int8 may use this much of the budget, or with no budget on quality change this share of the
+# agreement, before layers are left in float. The rest is for the other levers.
+INT8_BUDGET, INT8_AGREEMENT = 0.5, 98
+# The shares of the summed harm of all layers that are left in int8, tried in turn.
+INT8_HARM_SHARES = (0.3, 0.05, 0.005)
+
+# Pruning
+
+# On a thousand photos, longer distillation gained nothing.
+TRIAL_EPOCHS = 1.0
+ROUNDS = (
+    RoundConfig(1.5),
+    RoundConfig(2),
+    RoundConfig(1.25, True),
+    RoundConfig(3),
+    RoundConfig(0),
+    RoundConfig(0),
+)
+FEW_ROUNDS = (RoundConfig(3), RoundConfig(0.75, True), RoundConfig(0), RoundConfig(0))
+# Until it is measured, distillation is expected to leave this share of a cut's divergence.
+LASTING = 0.65
+# Near a budget, a hundredth off the time costs about this many hundredths more divergence.
+ELASTICITY = 2.5
+# Distillation changes which lever is best, so each is tried with its harm discounted this far.
+RIVAL_DISCOUNT = 0.3
+# Harms compound: together they are worse than their sum, if better than errors that all point one way.
+COMPOUNDING = 0.75
+# Half of the tries at the budget's edge end just outside it, which a last try cannot afford.
+AIM, LAST_AIM = 0.98, 0.9
+# A round that leaves more of its predicted divergence than this has stopped learning, and later ones are
+# short.
+STILL_LEARNING = 0.87
+# Shares of each side of a photo that a smaller input may cover. Distillation can mend a blur but cannot bring
+# back a border, so a crop's harm counts for more.
+VIEWS, CROP_WEIGHT = (1, 0.85, 0.7), 1.25
+
+# Resizing a model that has no anatomy
+
+# Shares of each side, in the order in which they are tried: the first halves the work.
+RESIZES = (0.71, 0.57, 0.86, 0.43)
+
+# Cascades
+
+# A first stage's time, as a share of the best single model's. With little training it must be milder. On
+# dogs, eight shapes, three times the training and a higher rate found nothing better.
+FIRST_STAGE_SHARES, MILD_FIRST_STAGE_SHARE = (0.32, 0.45), 0.5
+FIRST_STAGE_TRIAL_EPOCHS, FIRST_STAGE_EPOCHS = 1.5, 6
+# The few inputs that go on fill the cores less well than a batch does: on dogs each cost about twice its
+# share.
+SMALL_BATCH_COST = 1.7
+# A cascade fails mostly by flipped predictions that its first stage was sure of, so a fallback needs a
+# threshold this many times as high.
+SAFER_THRESHOLD = 1.6
+
+# Gates
+
+# Gates learn with everything computed. Then they are fixed, and the weights are distilled at the true cost.
+GATE_EPOCHS, GATED_EPOCHS = 3, 6
+# The share of the multiply-adds to start from. DeiT-S loses a point at one half.
+FIRST_COMPUTE = 0.6
+
+# Language models
+
+# Shares of the run that one pass of the original may take over the training, search, check and calibration
+# texts.
+DECODER_DATA_SHARES = (0.08, 0.008, 0.02, 0.02)
+# Of the time left, for each attempt. A size is met at the first, which then has it all.
+DECODER_ATTEMPT_SHARES = (0.25, 0.7, 1.0)
+# Until they are measured: the share of the harm that distillation leaves, and the power of the work that time
+# goes by.
+DECODER_LASTING, DECODER_ELASTICITY = 0.4, 0.8
+# Fewer experts take as long as all of them: Granite ran at 1.03x with half. So only a clear slowdown is
+# refused.
+DECODER_LEAST_SPEEDUP = 0.8

@@ -1,0 +1,231 @@
+"""The evaluator for classifiers and embedders: it trains, runs and times their stages."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lissom.compress.compressor import Compressed, Compressor, Split, Step, Stop, TrainingStep
+from lissom.data.augment import augment
+from lissom.data.batch import Batch
+from lissom.data.tensors import TensorPreprocessing
+from lissom.errors import BudgetError
+from lissom.metrics.guards import MIN_CLASS_INPUTS
+from lissom.runtime.backends import Program, Runner, Runtime, run_all
+from lissom.runtime.cascade import Cascade, later_workload
+from lissom.runtime.graph import body_and_head
+from lissom.runtime.probe import Probe
+from lissom.runtime.selection import select_backend
+from lissom.runtime.timing import time_in_turns, timing_batches
+from lissom.runtime.workload import return_free_memory
+from lissom.search import constants
+from lissom.search.budget import StageBudget
+from lissom.search.candidate import Candidate, Proposal, describe_model
+from lissom.search.evaluator import Clock, Evaluator
+from lissom.search.job import Job
+
+
+class StageEvaluator(Evaluator):
+    """Times are milliseconds an input on `runtime`, each scaled by the teacher's in the same turns."""
+
+    def __init__(self, job: Job, budget: StageBudget, clock: Clock) -> None:
+        super().__init__(clock)
+        self.job, self.budget, baseline = job, budget, job.baseline
+        self.compressor = Compressor(
+            job.module, baseline.teacher, job.train, job.metric, job.workload, job.seed, job.processes
+        )
+        self.runtime, self.candidate_seconds = baseline.teacher.runtime, baseline.seconds
+        self._step_seconds_per_ms, self._turns = 0.0, 12 if job.original.is_text else 5
+        compiles = job.workload.device != "cpu" and not job.original.is_text
+        self._reserve = (
+            constants.FINAL_UNITS * baseline.seconds
+            + constants.FINAL_SHARE * clock.seconds
+            + compiles * min(constants.COMPILING_SECONDS, 0.5 * clock.seconds)
+            + 2 * len(job.check.pool) * baseline.teacher_ms / 1000
+        )
+
+    @property
+    def units_left(self) -> float:
+        """The time left, in that which it took to export the original and select its runtime."""
+        return self.seconds_left / self.job.baseline.seconds
+
+    @property
+    def candidates_left(self) -> float:
+        """How many there is time to measure, if none were trained."""
+        return self.seconds_left / self.candidate_seconds
+
+    def apply(self, parent: Compressed, *steps: Step) -> Compressed:
+        return self.compressor.apply(parent, *steps)
+
+    def affordable_steps(self, epochs: float, ms: float, seconds: float) -> int:
+        """The steps in these `epochs`, or as many as fit the `seconds`, for a model that takes `ms`."""
+        wanted = epochs * max(len(self.job.train.pool), 400) / self.compressor.training_batch
+        return max(0, math.floor(min(wanted, seconds / self._step_seconds(ms))))
+
+    def _step_seconds(self, ms: float) -> float:
+        # Before any step has been timed: the teacher's pass, and three of the student's in PyTorch.
+        guess = self.compressor.training_batch * (self.job.baseline.teacher_ms + 10 * ms) / 1000
+        return self._step_seconds_per_ms * ms or guess
+
+    def train(self, parent: Compressed, step: TrainingStep, ms: float) -> Compressed:
+        """Trains a model that should take `ms`, and stops early rather than leave no time to measure it."""
+        description, starts = describe_model(parent, self.job.module), list[float]()
+
+        def stop(done: int) -> bool:
+            starts.append(self._clock.elapsed)
+            self.announce(f"Training: {description} (step {done + 1} of {step.steps})")
+            return self.candidates_left < 1
+
+        with self.traced(
+            "Training", description, steps=step.steps, step_seconds=self._step_seconds(ms)
+        ) as measured:
+            trained = self._train(parent, step, stop)
+            measured["steps"] = getattr(trained.steps[-1], "taken", 0)
+            if len(starts) > 2:
+                # The first step also prepares kernels.
+                measured["step_seconds"] = (starts[-1] - starts[1]) / (len(starts) - 2)
+                self._step_seconds_per_ms = measured["step_seconds"] / ms
+        return trained
+
+    def retrain(self, parent: Compressed, step: TrainingStep) -> Compressed:
+        """For exactly the steps that were taken before."""
+
+        def stop(done: int) -> bool:
+            self.announce(f"Replaying the plan (training step {done + 1} of {step.taken})")
+            if self._clock.left < 2 * self.job.baseline.seconds:
+                raise BudgetError("this --plan cannot be replayed in time; give more --minutes")
+            return done >= step.taken
+
+        return self._train(parent, step, stop)
+
+    def outputs(self, model: Compressed, split: Split) -> Tensor:
+        """(N, ...) in PyTorch, which needs no export."""
+        return self.compressor.outputs(model.module, split.pool)
+
+    def divergence(self, model: Compressed, split: Split) -> float:
+        return self._divergence(self.outputs(model, split), split)
+
+    def time(self, models: Sequence[Compressed]) -> list[float]:
+        return self._milliseconds([self._start(Proposal((model,)), self.runtime) for model in models])
+
+    def evaluate(
+        self,
+        parent: Compressed,
+        steps: Sequence[Step] = (),
+        predicted: Mapping[str, float] | None = None,
+        *,
+        runtimes: Sequence[Runtime] = (),
+        outputs: Tensor | None = None,
+        activity: str = "Measuring",
+    ) -> Candidate:
+        """Finishes a model with `steps`, and scores and times it, on the fastest of any `runtimes`.
+
+        Its `outputs` for the search split may be known already. If no runtime runs it rightly: ModelError.
+        """
+        with self.traced(activity, describe_model(parent, self.job.module), **predicted or {}) as measured:
+            proposal = Proposal((self.apply(parent, *steps),))
+            runtime, runner = self._select(proposal, runtimes) if runtimes else (self.runtime, None)
+            candidate = self._measure(proposal, runtime, runner, outputs, None, measured)
+        self.trace[-1] = entry = replace(self.trace[-1], model=proposal.describe(self.job.module))
+        if proposal.is_cut:
+            self.candidate_seconds = entry.seconds
+        return candidate
+
+    def evaluate_cascade(self, proposal: Proposal, ms: float, budget_used: float) -> Candidate:
+        """Its threshold was fitted on the search split, so its predicted `budget_used` stands."""
+        with self.traced("Measuring", proposal.describe(self.job.module), ms=ms) as measured:
+            return self._measure(proposal, self.runtime, None, None, budget_used, measured)
+
+    def _measure(
+        self,
+        proposal: Proposal,
+        runtime: Runtime,
+        runner: Runner | None,
+        outputs: Tensor | None,
+        budget_used: float | None,
+        measured: dict[str, float],
+    ) -> Candidate:
+        job, split, budget = self.job, self.job.search, self.budget
+        runner = runner or self._start(proposal, runtime)
+        outputs = self._run(runner) if outputs is None else outputs
+        quality, divergence = budget.assess(outputs, split), self._divergence(outputs, split)
+        used = budget.used_by(outputs, split) if budget_used is None else budget_used
+        keeps_classes = not budget.lost_classes(quality)
+        if not keeps_classes or self._weakens_rare_class(runner):
+            used = max(used, constants.LOST_CLASS_USE)
+        ms = self._mean_milliseconds(runner) if proposal.adaptive_levers else self._milliseconds([runner])[0]
+        measured |= {"ms": ms, "budget_used": used, "divergence": divergence}
+        speedup, size = job.baseline.upstream_ms / ms, proposal.parameters / job.parameters
+        return Candidate(
+            proposal, runtime, ms, speedup, size, quality, divergence, used, keeps_classes, outputs
+        )
+
+    def _divergence(self, outputs: Tensor, split: Split) -> float:
+        return max(float(self.job.metric.divergence(outputs, split.outputs)), 1e-9)
+
+    # The rest really trains and runs models. A simulated evaluator replaces these methods, and `outputs`.
+
+    def _train(self, parent: Compressed, step: TrainingStep, stop: Stop) -> Compressed:
+        return self.compressor.train(parent, step, stop)
+
+    def _program(self, model: Compressed) -> Program:
+        return_free_memory()
+        return Program(model.module, self.job.baseline.teacher.program.example)
+
+    def _start(self, proposal: Proposal, runtime: Runtime) -> Runner:
+        workload = self.job.workload
+        first, *later = map(self._program, proposal.models)
+        runners = [
+            first.start(runtime, workload),
+            *(one.start(runtime, later_workload(workload)) for one in later),
+        ]
+        return Cascade(self.job.original.task, runners, proposal.thresholds) if later else runners[0]
+
+    def _select(self, proposal: Proposal, runtimes: Sequence[Runtime]) -> tuple[Runtime, Runner]:
+        (model,), pool = proposal.models, self.job.search.pool
+        probe = Probe.of(model.module, pool.batch(range(min(8, len(pool)))))
+        selection = select_backend(self._program(model), runtimes, self.job.workload, probe)
+        return selection.winner, selection.runners[selection.winner]
+
+    def _run(self, runner: Runner) -> Tensor:
+        return run_all(runner, self.job.search.pool.batches(self.job.workload.batch_size))
+
+    @cached_property
+    def _timing_batches(self) -> list[Batch]:
+        return timing_batches(self.job.search.pool, self.job.workload, self._turns)
+
+    def _milliseconds(self, runners: Sequence[Runner]) -> list[float]:
+        everyone = dict(enumerate((self.job.baseline.teacher.run, *runners)))
+        anchor, *times = time_in_turns(everyone, self._timing_batches, self._turns).values()
+        return [self.job.baseline.teacher_ms * float(np.median(ms / anchor)) for ms in times]
+
+    def _mean_milliseconds(self, runner: Runner) -> float:
+        """Over many inputs, for a model whose time depends on them."""
+        baseline, sweep = self.job.baseline, timing_batches(self.job.search.pool, self.job.workload)
+        times = time_in_turns(
+            {0: baseline.teacher.run, 1: runner}, self._timing_batches, self._turns, {1: sweep}
+        )
+        return baseline.teacher_ms * float(times[1].mean() / np.median(times[0]))
+
+    def _weakens_rare_class(self, runner: Runner) -> bool:
+        return any(self.job.metric.fades(runner(views).cpu(), wanted) for views, wanted in self._rare_views)
+
+    @cached_property
+    def _rare_views(self) -> list[tuple[Batch, Tensor]]:
+        """For each rare class, random views of its inputs in the search split, and the original's outputs."""
+        job, random, found = self.job, np.random.default_rng(self.job.seed), list[tuple[Batch, Tensor]]()
+        if isinstance(job.original.preprocessing, TensorPreprocessing):
+            return found
+        strata, counts = np.unique(job.search.strata, return_counts=True)
+        rare = (counts >= MIN_CLASS_INPUTS) & (counts < constants.RARE_INPUTS) & (counts < counts.max() / 4)
+        for stratum in strata[rare][np.argsort(counts[rare])][: constants.MOST_RARE_CLASSES]:
+            rows = np.resize(np.flatnonzero(job.search.strata == stratum), constants.RARE_VIEWS)
+            views = augment(job.search.pool.batch(rows), random)
+            with torch.no_grad():
+                features = job.baseline.teacher.run(views).to(job.workload.device)
+                found.append((views, body_and_head(job.module)[1](features).cpu()))
+        return found
