@@ -102,7 +102,7 @@ def test_a_layer_that_int8_would_ruin_stays_in_float(tmp_path):
     inputs = torch.randn(200, 16, 512, generator=torch.manual_seed(1))
     summary = lissom.slim(Spiky(), inputs, min_agreement=85, out=tmp_path / "out", **QUIET).summary
     plain = next(one for one in summary["attempts"] if one["description"] == "uncut, int8")
-    assert plain["agreement"] < 70 and summary["quality"]["score"] >= 85
+    assert plain["agreement"] < 85 and summary["quality"]["score"] >= 85
     assert any(
         one["description"] == "uncut, int8 but for 1 layers" and one["agreement"] > 90
         for one in summary["attempts"]

@@ -94,7 +94,7 @@ def test_a_protected_class_is_held_to_the_budget_itself():
         row = run.check.quality.classes[0]
         return 100 * (row.original - row.slimmed) / row.inputs
 
-    world = World(neurons=0.3, frail_class=12)
+    world = World(neurons=1, frail_class=40)
     free, protected = (
         simulate(world, ONE_STAGE, max_drop=2),
         simulate(world, ONE_STAGE, max_drop=2, protect=["a"]),

@@ -13,10 +13,11 @@ from lissom.data.pool import windows
 from lissom.data.sources import Example
 from lissom.inspection.attention import observing
 from lissom.inspection.image_heads import ImageHeads
+from lissom.inspection.routes import Routes
 from lissom.inspection.subject import Subject
 from lissom.inspection.tally import Tally
 from lissom.inspection.text_heads import TextHeads
-from lissom.models.routing import Dispatch, Routes, dispatches
+from lissom.models.routing import Dispatch, dispatches
 from lissom.runtime.workload import Workload
 from lissom.training.processes import ONE_PROCESS, ProcessGroup
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -35,23 +35,15 @@ class Plan:
             tuple(folder.parse(Step.kinds[step["step"]], step) for step in steps)
             for steps in content["stages"]
         )
-        thresholds, seed, inputs, teacher = (
-            folder.parse(kind, content[key])
-            for key, kind in (
-                ("thresholds", tuple[float, ...]),
-                ("seed", int),
-                ("inputs", int),
-                ("teacher", Runtime),
-            )
-        )
-        if len(thresholds) != len(stages) - 1:
+        plan = replace(folder.parse(cls, content | {"stages": []}), stages=stages)
+        if len(plan.thresholds) != len(stages) - 1:
             raise ValueError("each stage but the last needs a threshold")
-        return cls(stages, thresholds, seed, inputs, teacher)  # type: ignore[arg-type]
+        return plan
 
 
 def _from_rounds(old: dict[str, Any]) -> dict[str, Any]:
     """Migrates the plan of a folder of format 3 or less."""
-    steps = [] if old["rounds"] else [{"step": "SkipUnused"}]
+    steps: list[dict[str, Any]] = [] if old["rounds"] else [{"step": "SkipUnused"}]
     for one in old["rounds"]:
         training = {"step": "TrainGates" if one.get("compute") else "Distill", **one}
         steps += [{"step": "Prune", "shape": one["shape"]}, training]

@@ -16,6 +16,7 @@ class Observation:
     config: Config
     ms: float
     budget_used: float
+    finished: bool = True  # whether the model was distilled and rounded, or only cut
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Chooser:
         """The share that models of this predicted divergence are expected to use."""
         anchor = float(weights.divergence(observed.config.harms))
         # Rounding and training leave a little divergence even where nothing is cut.
-        floor = 0.05 * anchor + 1e-12
+        floor = 0.05 * anchor * observed.finished + 1e-12
         return observed.budget_used * ((divergence + floor) / (anchor + floor)) ** self.job.metric.power
 
     def choose(

@@ -18,7 +18,7 @@ from lissom.search.shapes.sensitivity import Sensitivity
 
 _STRENGTHS = np.linspace(0.2, MAX_STRENGTH, 30)
 # From a price of time at which nothing is cut to one at which nearly everything is.
-_PRICES = np.concatenate([[0], np.geomspace(0.01, 100, 93), [1e3, 1e6]])
+_PRICES = np.concatenate([[0], np.geomspace(1e-4, 0.008, 14), np.geomspace(0.01, 100, 93), [1e3, 1e6]])
 # Kernels work in tiles, and a width that does not fill them can be slower than a wider one.
 _TILE = 64
 

@@ -155,7 +155,9 @@ class Pruning(Strategy):
                 outputs = evaluator.outputs(evaluator.apply(original, Prune(config.shape)), split)
                 measured["budget_used"] = self.budget.used_by(outputs, split)
             used = measured["budget_used"] * constants.LASTING**self.job.metric.power
-            config, _ = self._chooser.choose(space, Observation(config, config.ms, used), 1)
+            # The uncut model would say nothing of what any cut costs.
+            cuts = space.ms < space.ms.max()
+            config, _ = self._chooser.choose(space, Observation(config, config.ms, used, False), 1, cuts)
         return config
 
     def _try_rivals(self, first: Config) -> Incumbent:

@@ -235,5 +235,6 @@ class Session:
                 )
                 for step in first_inputs(self.splits.train, self.splits.batch_size, _HEAD_INPUTS)
             ]
-        module = headed(fitted_linear(*map(torch.cat, zip(*pairs, strict=True))), task)
+        features, targets = map(torch.cat, zip(*pairs, strict=True))
+        module = headed(fitted_linear(features, targets), task)
         return student.with_module(module)
