@@ -104,7 +104,7 @@ def test_the_report_has_every_part_and_fetches_nothing(slimmed):
         ("slim {toy} {empty} -o {out}", "no photos in"),
         ("slim {toy} {out} -o {out}", "does not exist"),
         ("slim {empty} {photos} -o {out}", "no config.json"),
-        ("slim {toy} {photos} -o {photos}", "which lissom did not write"),
+        ("slim {toy} {photos} -o {photos}", "would replace the input"),
         ("slim {toy} {photos} -o {out} --mean grey", "--mean takes numbers"),
         ("slim {toy} {photos} -o {out} --minutes soon", "--minutes"),
         ("slim {toy} {photos}", "--out"),

@@ -214,7 +214,8 @@ def test_the_command_fits_a_named_students_head_and_preprocessing(
         and ("central 40x40" in printed) == (kind == "convolutional")
     )
     assert lissom.load(out).labels == toys.CLASSES
-    assert json.loads((out / "lissom.json").read_text())["format"] == (2 if kind == "convolutional" else 1)
+    (stage,) = json.loads((out / "lissom.json").read_text())["stages"]
+    assert (stage["spec"] is None) == (kind == "convolutional")
     table = lissom.run(out, unseen / "level")
     assert table["label"].mode().item() == "level"
     assert lissom.compare(toy, out, data=unseen).table["accuracy"][1] > 55

@@ -26,8 +26,8 @@ def test_the_python_examples_run(page, toy, photos, unseen, slimmed, tmp_path, m
     assert examples
     given = {"MODEL": toy, "MIXTURE": toys.saved_decoder("mixtral", tmp_path / "mixture")}
     given |= {"reviews": toys.sentences(30), "code": toys.sentences(30, seed=1)}
-    # A toy needs less time than the examples allow, and larger batches to gain from its gates.
-    examples = [re.sub(r"minutes=1\b", "minutes=0.5, batch_size=64", text) for text in examples]
+    # A toy needs larger batches to gain from its gates.
+    examples = [re.sub(r"minutes=1\b", "minutes=1, batch_size=64", text) for text in examples]
     examples = [
         text.replace("only_classes=True)\nresult", "only_classes=True, limit=30)\nresult")
         for text in examples

@@ -111,7 +111,7 @@ def test_when_nothing_differs_the_report_says_so():
 
 @pytest.mark.parametrize(
     "options, first",
-    [({}, "w1"), ({"chat_template": True}, "<|end|>"), ({"prompt": "x", "max_length": 3}, "x")],
+    [({}, "w1"), ({"chat_template": True}, "<|end|>"), ({"prompt": "x: ", "max_length": 3}, "x")],
 )
 def test_framing_is_applied_and_recorded(options, first, tmp_path):
     result = lissom.inspect(toys.saved_decoder("mixtral", tmp_path), text="w1 w2 w3 w4", **options, **QUIET)

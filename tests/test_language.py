@@ -115,7 +115,7 @@ def test_a_size_gives_a_checkpoint_that_loads_without_lissom_and_replays(mixture
     assert 0.6 < result.model.num_parameters() / original.num_parameters() <= 0.75
     assert summary["quality"]["original"] == pytest.approx(perplexity(original, tokenizer, check), rel=1e-4)
     assert summary["quality"]["score"] == pytest.approx(perplexity(result.model, tokenizer, check), rel=1e-4)
-    assert summary["plan"]["taken"] and len(summary["generations"]) == 3 and "specialised" in str(result)
+    assert summary["plan"]["taken"] and len(result.examples["generations"]) == 3 and "specialised" in str(result)
     script = (
         "import sys, transformers as t; "
         "t.AutoModelForCausalLM.from_pretrained(sys.argv[1]).generation_config;"

@@ -225,7 +225,7 @@ def test_no_grid_merge_is_taken_to_be_milder_than_one_that_was_measured():
     harms = Sensitivity(1, Curve([1.0], [0.1]), {("grid", 1): Curve([1.0, 3.5], [0.16, 0.2])}, units)
     known = LeverModel(spec, harms, latency.LatencyModel(np.ones(6)), latency.SizeModel(model), False, ALL)
     space = SearchSpace(known, Shape.of(spec), LeverWeights())
-    options = map(space.option, range(0, len(space.ms), 50))
+    options = map(space.config, range(0, len(space.ms), 50))
     pooling = [one.harms[1] for one in options if any(layer.pooled for layer in one.shape.layers)]
     assert min(pooling) >= 0.16
 

@@ -194,21 +194,18 @@ def test_each_format_still_gives_the_same_answers(number, kind):
     )
 
 
-@pytest.mark.parametrize("stored", ["format-1/photos", "format-1/text", "format-3/photos", "format-4/photos"])
-def test_each_formats_plan_gives_the_shapes_of_its_folder(stored):
-    manifest = json.loads((FIXTURES / stored / "lissom.json").read_text())
-    plan, model = Plan.from_json(manifest["plan"]), folder.read_model(FIXTURES / stored).model
-    assert plan.thresholds == tuple(stage.threshold for stage in model.earlier)
-    for steps, stage in zip(plan.stages, model.stages, strict=True):
-        shapes = [step.shape for step in steps if hasattr(step, "shape")]
-        assert not shapes or shapes[-1].layers == stage.module.spec.layers
+def test_an_older_plan_becomes_the_same_steps():
+    plan = Plan.from_json(json.loads((FIXTURES / "format-3" / "plan.json").read_text()))
+    assert plan.thresholds == (pytest.approx(2.5695, abs=1e-4),) and plan.inputs == 1400
+    assert [[step.taken for step in steps[1::2]] for steps in plan.stages] == [[58, 66], [2, 23]]
+    assert [steps[-2].shape.grid for steps in plan.stages] == [(9, 9), (14, 14)]
     assert Plan.from_json(json.loads(json.dumps(plan.to_json()))) == plan
 
 
 @pytest.mark.parametrize("number", [3, 4])
 def test_a_folder_opens_without_the_name_of_its_original(number, tmp_path):
     place = shutil.copytree(FIXTURES / f"format-{number}" / "photos", tmp_path / "model")
-    edit(place / "lissom.json", lambda content: content["provenance"].pop("model"))
+    edit(place / "lissom.json", lambda content: content["provenance"].pop("model", None))
     assert folder.read_model(place).model.classes
 
 

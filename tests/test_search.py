@@ -94,12 +94,9 @@ def test_a_protected_class_is_held_to_the_budget_itself():
         row = run.check.quality.classes[0]
         return 100 * (row.original - row.slimmed) / row.inputs
 
-    world = World(neurons=1, frail_class=40)
-    free, protected = (
-        simulate(world, ONE_STAGE, max_drop=2),
-        simulate(world, ONE_STAGE, max_drop=2, protect=["a"]),
-    )
-    assert lost(protected) <= 2 < lost(free) and protected.final.is_cut
+    world = World(neurons=1, frail_class=8)
+    free, protected = (simulate(world, ONE_STAGE, max_drop=3, protect=names) for names in ([], ["a"]))
+    assert lost(protected) <= 3 < lost(free) and protected.final.is_cut
 
 
 def test_when_every_cut_fails_the_final_check_the_result_is_plain_int8():

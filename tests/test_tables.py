@@ -206,9 +206,9 @@ def test_numbers_are_settled_over_folders_and_the_final_check_together(tmp_path)
 @pytest.mark.parametrize("wrap", [tuple, lambda pair: DataLoader(TensorDataset(*pair), 1)])
 def test_distilling_settles_numbers_over_all_batches(first, wrap):
     truth, classes = torch.arange(40) % 4, Classes.named("12345")
-    intake = DistillReader(None, None, TableOptions(), True, None, None, 0, 1, "classes", classes)
+    reader = DistillReader(None, None, TableOptions(), True, None, None, 0, 1, "classes", classes)
     inputs = torch.stack([truth, torch.arange(40)], 1).float()
-    for step in intake.course(wrap((inputs, truth + first)), None).train.steps(1):
+    for step in reader.read(wrap((inputs, truth + first)), None).train.steps(1):
         assert classes.match(step.labels).tolist() == step.student["pixel_values"][:, 0].tolist()
 
 

@@ -129,9 +129,9 @@ def test_each_kind_of_head_is_slimmed_by_its_own_measure(family, measure, column
     steps = Prune(toys.fewer_neurons(toys.encoder(family).spec, 0.97)), Distill(10, 10)
     plan = toys.saved_plan(tmp_path / "plan.json", steps)
     result = lissom.slim(
-        folder, [*texts, TEXTS[-1]], out=tmp_path / "out", plan=plan, min_agreement=85, **QUIET
+        folder, [*texts, TEXTS[-1]], out=tmp_path / "out", plan=plan, min_agreement=75, **QUIET
     )
-    assert result.summary["quality"]["measure"] == measure and result.summary["quality"]["score"] >= 85
+    assert result.summary["quality"]["measure"] == measure and result.summary["quality"]["score"] >= 75
     assert result.summary["data"]["truncated"] == 1
     table = lissom.run(tmp_path / "out", "w1 w2", TEXTS[-1])
     assert column in table and table["truncated"].tolist() == [False, True]

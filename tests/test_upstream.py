@@ -157,7 +157,6 @@ def test_a_transformer_in_a_subfolder(embedder):
         ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "SparseEncoder"),
         ("config.json", {"auto_map": {"AutoModel": "own.Model"}}, "own code"),
         ("config.json", {"quantization_config": {"quant_method": "own"}}, "quantization_config"),
-        ("config.json", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("config.json", {"num_hidden_layers": 3}, "layer.3"),
         ("tokenizer_config.json", {"auto_map": {"AutoTokenizer": ["own.Tokenizer", None]}}, "own code"),
     ],
@@ -165,6 +164,14 @@ def test_a_transformer_in_a_subfolder(embedder):
 def test_a_setting_that_is_not_understood_is_named(file, settings, named, embedder):
     edit(embedder / file, **settings)
     with pytest.raises(lissom.ModelError, match=named):
+        lissom.load(embedder)
+
+
+def test_relative_positions_that_transformers_would_drop_are_refused(embedder):
+    table = {"encoder.layer.0.attention.self.distance_embedding.weight": torch.ones(127, 8)}
+    save_file(load_file(file := embedder / "model.safetensors") | table, file)
+    edit(embedder / "config.json", position_embedding_type="relative_key")
+    with pytest.raises(lissom.ModelError, match="distance_embedding"):
         lissom.load(embedder)
 
 

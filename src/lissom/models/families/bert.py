@@ -72,10 +72,6 @@ def _anatomy(model: nn.Module, body: Any, head: HeadSpec, dense: list[parts.Dens
     config, embeddings = body.config, body.embeddings
     if getattr(config, "is_decoder", False):
         raise ModelError("is_decoder=True is not supported; use the model as an encoder")
-    if (kind := getattr(config, "position_embedding_type", "absolute")) not in ("absolute", None):
-        raise ModelError(
-            f"position_embedding_type={kind!r} is not supported; give one with absolute positions"
-        )
     first = first_position(body)
     positions, reach = embeddings.position_embeddings.weight, _MPNET_REACH * (config.model_type == "mpnet")
     blocks, activation = _blocks(body)
