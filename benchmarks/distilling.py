@@ -22,10 +22,8 @@ STUDENT = "timm/resnet18.a1_in1k"
 def measure(name: str, data: Path, out: Path, reuse: bool) -> None:
     case, folder = cases.CASES[name], out / f"{name}-distilled"
     made = harness.make(("distill", case.model, STUDENT, data / case.train, "--device", "cpu"), folder, reuse)
-    task, untouched = (
-        case.task(case, data),
-        timm.create_model(f"hf-hub:{STUDENT}", pretrained=True, num_classes=0).eval(),
-    )
+    task = case.task(case, data)
+    untouched = timm.create_model(f"hf-hub:{STUDENT}", pretrained=True, num_classes=0).eval()
     own, scores = cases.image_encoder(STUDENT, untouched), []
     for role, model, encode in (
         ("teacher", task.model, task.encode),

@@ -99,9 +99,9 @@ def importance(data: Path, out: Path) -> None:
         (GPT2, "text/wiki-train.jsonl", 12, {"max_length": 32}),
     ):
         subject, examples = opened(model, data / path, count, **options)
-        harm = heads.harm_for(subject, batches := heads.sample_batches(subject, examples))
-        estimated, quick = timed(heads.estimate_importance, subject, harm, batches, 0)
-        exact, slow = timed(heads.measure_importance, subject, harm, batches, len)
+        metric = heads.metric_for(subject, batches := heads.sample_batches(subject, examples))
+        estimated, quick = timed(heads.estimate_importance, subject, metric, batches, 0)
+        exact, slow = timed(heads.measure_importance, subject, metric, batches, len)
         both = [
             np.concatenate([value for own in side.values() for value in own.values()])
             for side in (estimated, exact)

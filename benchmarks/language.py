@@ -32,10 +32,8 @@ def perplexity(model: torch.nn.Module, data: Batches) -> float:
     for batch in data:
         labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
         count = int((labels[:, 1:] >= 0).sum())
-        total, tokens = (
-            total + count * float(model(**batch, labels=labels, use_cache=False).loss),
-            tokens + count,
-        )
+        total = total + count * float(model(**batch, labels=labels, use_cache=False).loss)
+        tokens = tokens + count
     return math.exp(total / tokens)
 
 

@@ -67,10 +67,8 @@ def cpu_contest(task: Task, slimmed: dict[str, Callable], size: int, cache: Path
     sample = [task.calibration[row] for row in np.random.default_rng(0).permutation(len(task.calibration))]
     others = peers(task.model, batches(task, sample[:CALIBRATION_INPUTS], 8), size, cache)
     original, ours = reference(task, cache), {name: on_tensors(model) for name, model in slimmed.items()}
-    everyone, warming = (
-        {ORIGINAL: on_tensors(task.model), **others, **ours},
-        batches(task, sample[:CALIBRATION_INPUTS], size),
-    )
+    everyone = {ORIGINAL: on_tensors(task.model), **others, **ours}
+    warming = batches(task, sample[:CALIBRATION_INPUTS], size)
     is_text = "input_ids" in warming[0]
     for contender in everyone.values():
         # A runtime prepares once for each length of text that it meets, which a server would not go on

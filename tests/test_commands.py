@@ -28,10 +28,8 @@ def test_compare_equals_a_direct_count(command, toy, slimmed, unseen, tmp_path):
     comparison = lissom.compare(toy, slimmed, data=unseen, only_classes=True)
     model = lissom.load(slimmed)
     truth = [model.labels.index(path.parent.name) for path in sorted(unseen.rglob("*.png"))]
-    before, after = (
-        lissom.load(toy).predict(unseen)[:, [0, 2, 3, 4]].argmax(1),
-        model.predict(unseen).argmax(1),
-    )
+    before = lissom.load(toy).predict(unseen)[:, [0, 2, 3, 4]].argmax(1)
+    after = model.predict(unseen).argmax(1)
     assert comparison.table["accuracy"].tolist() == pytest.approx(
         [100 * np.mean(a == truth) for a in (before, after)]
     )

@@ -224,10 +224,8 @@ def test_the_command_fits_a_named_students_head_and_preprocessing(
 def test_hugging_face_text_models_learn_from_raw_text():
     teacher = toys.upstream("bert")
     config = transformers.ElectraConfig(**toys._BERT | {"num_hidden_layers": 1}, embedding_size=16)
-    student, hidden = (
-        transformers.ElectraForSequenceClassification(config),
-        {"electra.encoder.layer.0": "bert.encoder.layer.3"},
-    )
+    student = transformers.ElectraForSequenceClassification(config)
+    hidden = {"electra.encoder.layer.0": "bert.encoder.layer.3"}
     result = lissom.distill(
         teacher,
         student,
@@ -237,10 +235,8 @@ def test_hugging_face_text_models_learn_from_raw_text():
         epochs=4,
         **QUIET,
     )
-    epochs, expected = (
-        result.summary["epochs"],
-        student(**toys.tokenizer()(texts[:9], padding=True, return_tensors="pt")).logits,
-    )
+    epochs = result.summary["epochs"]
+    expected = student(**toys.tokenizer()(texts[:9], padding=True, return_tensors="pt")).logits
     assert epochs[-1]["held_out_loss"] < 0.8 * epochs[0]["held_out_loss"]
     np.testing.assert_allclose(result.model.predict(texts[:9]), expected.detach(), atol=0.05)
 

@@ -60,11 +60,9 @@ def test_routing_equals_a_direct_count(family):
 
 def test_a_contribution_is_the_size_of_what_an_expert_adds():
     model, (text,) = toys.decoder("mixtral"), documents(7, 1, 300, 0)[6:]
-    result, block, seen = (
-        lissom.inspect(model, [text], no_attention=True, **QUIET),
-        model.model.layers[1].mlp,
-        [],
-    )
+    result = lissom.inspect(model, [text], no_attention=True, **QUIET)
+    block = model.model.layers[1].mlp
+    seen = []
     with block.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])), torch.no_grad():
         model(text[None])
     sizes = []

@@ -40,10 +40,8 @@ def test_patch_merging_gathers_neighbours_row_by_row():
 
 
 def test_dinov2_is_converted_at_the_size_that_its_processor_makes(tmp_path):
-    model, processor = (
-        toys.upstream("dinov2"),
-        transformers.BitImageProcessor(size={"shortest_edge": 36}, crop_size=32),
-    )
+    model = toys.upstream("dinov2")
+    processor = transformers.BitImageProcessor(size={"shortest_edge": 36}, crop_size=32)
     model.save_pretrained(tmp_path)
     processor.save_pretrained(tmp_path)
     converted, pixels = convert(Loader().load(tmp_path).anatomy), torch.randn(2, 3, 32, 32)
@@ -52,10 +50,8 @@ def test_dinov2_is_converted_at_the_size_that_its_processor_makes(tmp_path):
 
 
 def test_a_clip_folder_gives_its_image_features(tmp_path):
-    model, processor = (
-        toys.upstream("clip"),
-        transformers.CLIPImageProcessorPil(size={"shortest_edge": 48}, crop_size=48),
-    )
+    model = toys.upstream("clip")
+    processor = transformers.CLIPImageProcessorPil(size={"shortest_edge": 48}, crop_size=48)
     model.save_pretrained(tmp_path)
     processor.save_pretrained(tmp_path)
     expected = model.get_image_features(**processor(odd_photos(), return_tensors="pt")).pooler_output

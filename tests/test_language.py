@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file
 
 import lissom
-from lissom.compress.decoder.corpus import TeacherOutputs
+from lissom.compress.decoder.corpus import CachedTexts
 from lissom.compress.decoder.layerwise import LayerwisePruner
 from lissom.data.batch import unpadded
 from lissom.models import outline as outlines
@@ -89,7 +89,7 @@ def test_a_cut_block_equals_the_masked_one(family):
 def test_the_refit_wins_back_part_of_a_cut(family, cut):
     decoder = Decoder(toys.decoder(family))
     pruner, outline = pruner_of(decoder), replace(outlines.Outline.of(decoder), **cut)
-    targets, divergences = TeacherOutputs.by(decoder, batches(2, 3)), []
+    targets, divergences = CachedTexts.by(decoder, batches(2, 3)), []
     for ridges in ((0.003, 0.3), ()):
         replace(pruner, ridges=ridges, decoder=(own := Decoder(sharing_tensors(decoder.model)))).cut(outline)
         divergences.append(targets.perplexity(own).divergence)
@@ -115,7 +115,9 @@ def test_a_size_gives_a_checkpoint_that_loads_without_lissom_and_replays(mixture
     assert 0.6 < result.model.num_parameters() / original.num_parameters() <= 0.75
     assert summary["quality"]["original"] == pytest.approx(perplexity(original, tokenizer, check), rel=1e-4)
     assert summary["quality"]["score"] == pytest.approx(perplexity(result.model, tokenizer, check), rel=1e-4)
-    assert summary["plan"]["taken"] and len(result.examples["generations"]) == 3 and "specialised" in str(result)
+    assert (
+        summary["plan"]["taken"] and len(result.examples["generations"]) == 3 and "specialised" in str(result)
+    )
     script = (
         "import sys, transformers as t; "
         "t.AutoModelForCausalLM.from_pretrained(sys.argv[1]).generation_config;"

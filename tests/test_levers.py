@@ -226,7 +226,7 @@ def test_no_grid_merge_is_taken_to_be_milder_than_one_that_was_measured():
     known = LeverModel(spec, harms, latency.LatencyModel(np.ones(6)), latency.SizeModel(model), False, ALL)
     space = SearchSpace(known, Shape.of(spec), LeverWeights())
     options = map(space.config, range(0, len(space.ms), 50))
-    pooling = [one.harms[1] for one in options if any(layer.pooled for layer in one.shape.layers)]
+    pooling = [one.by_lever[1] for one in options if any(layer.pooled for layer in one.shape.layers)]
     assert min(pooling) >= 0.16
 
 

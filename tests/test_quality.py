@@ -87,10 +87,8 @@ def test_neighbour_accuracy_and_recall_equal_scikit_learns():
 
 
 def test_label_sets_must_be_equal_whole():
-    original, outputs = (
-        torch.tensor([[1.0, -1], [1, 1], [-1, -1]]),
-        torch.tensor([[2.0, -3], [1, -1], [-1, -1]]),
-    )
+    original = torch.tensor([[1.0, -1], [1, 1], [-1, -1]])
+    outputs = torch.tensor([[2.0, -3], [1, -1], [-1, -1]])
     result = MultiLabel(original, "ab").assess(outputs, original, None)
     assert result.score == pytest.approx(200 / 3)
     assert [(row.name, row.original, row.slimmed) for row in result.classes] == [("a", 2, 2), ("b", 1, 0)]

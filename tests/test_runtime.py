@@ -76,10 +76,8 @@ def test_random_plans_survive_saving_and_export_with_any_batch_mates(family, int
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize("family", toys.OTHER_FAMILIES)
 def test_a_model_with_no_anatomy_survives_saving_and_export_with_any_batch_mates(family, int8, tmp_path):
-    like, module = (
-        toys.encoder("timm-vit" if family == "convnext" else "bert"),
-        Adapted(toys.upstream(family)),
-    )
+    like = toys.encoder("timm-vit" if family == "convnext" else "bert")
+    module = Adapted(toys.upstream(family))
     inputs = toys.inputs_for(like, 8)
     exact = expected = module(**inputs).detach()
     if int8:

@@ -129,8 +129,8 @@ def test_the_trace_has_each_prediction_beside_its_measurement():
 
 
 def test_a_lever_that_broke_the_budget_is_weighed_up_to_what_it_proved():
-    def observed(harms, budget_used):
-        return Observation(Config(None, 1.0, np.array(harms)), 1.0, budget_used)
+    def observed(by_lever, budget_used):
+        return Observation(Config(None, 1.0, np.array(by_lever)), 1.0, budget_used)
 
     narrow, even = observed([0, 0, 0, 1.0], 0.5), LeverWeights()
     assert not reweighted(even, narrow, observed([0, 0, 0, 1.5], 1.5), 1)

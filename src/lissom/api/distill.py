@@ -94,10 +94,8 @@ def distill(
     home = next(student.parameters(), torch.zeros(0)).device if isinstance(student, nn.Module) else None
 
     with Interrupts() as interrupts, joined(workload.device) as processes, torch_threads(workload.threads):
-        workload, loud = (
-            replace(workload, device=processes.device(workload.device)),
-            processes.is_main and not quiet,
-        )
+        workload = replace(workload, device=processes.device(workload.device))
+        loud = processes.is_main and not quiet
 
         def report(epoch: Epoch, seconds_left: float) -> None:
             if loud:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,16 +20,12 @@ from lissom.nn.encoder import Encoder
 from lissom.runtime.backends import Program, Runner, Runtime
 from lissom.runtime.workload import Workload, has_fast_bf16
 from lissom.training.loop import Trainer, TrainingBatch, TrainingConfig
+from lissom.training.losses import StudentOutput, feature_terms
 from lissom.training.processes import ONE_PROCESS, ProcessGroup
 from lissom.training.teacher_cache import TeacherCache
 
 # The teacher costs as much as the student's step, so each of its answers is used this many times.
 _REUSE = 2
-
-
-class StudentOutput(NamedTuple):
-    features: Tensor
-    penalty: Tensor  # () a loss of the student's own
 
 
 class Student(nn.Module):
@@ -117,15 +113,7 @@ class Distiller:
     def train(self, student: Student, training: TrainingConfig, first: int, spread: float, stop: Stop) -> int:
         """This process's part of `distill`."""
         model = student.encoder
-        terms = {
-            "outputs": lambda ours, theirs: (
-                4 * self._metric.divergence(model.head(ours.features.float()), model.head(theirs))
-            ),
-            "features": lambda ours, theirs: (
-                0.3 * functional.mse_loss(ours.features.float(), theirs) / spread
-            ),
-            "penalty": lambda ours, _: ours.penalty,
-        }
+        terms = feature_terms(self._metric, model.head, spread)
         keys = (first + step % math.ceil(training.steps / _REUSE) for step in range(training.steps))
         batches = (self._batch(key, model.device) for key in keys)
         return Trainer(student, terms, training, self._processes).run(batches, stop).steps

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lissom.compress.compressor import Compressor, Step, Stop, TrainingStep
-from lissom.compress.distillation import Distiller, Student, StudentOutput
+from lissom.compress.distillation import Distiller, Student
 from lissom.compress.token_reduction import MAX_STRENGTH, Schedule, with_counts
 from lissom.data.batch import Batch
 from lissom.nn import Encoder, EncoderSpec, GateSpec
@@ -17,6 +17,7 @@ from lissom.nn.gates.policy import TokenGate
 from lissom.nn.gates.skipping import Masking, Visit
 from lissom.nn.packing import HIDDEN
 from lissom.nn.work import Use, relative_work
+from lissom.training.losses import StudentOutput
 
 # The logit of a gate that starts open: noise closes it now and then, which shows what closing costs.
 _OPEN = 5.0
@@ -192,10 +193,8 @@ class TrainGates(TrainingStep):
     compute: float = 1
 
     def train(self, compressor: Compressor, module: Encoder, views: int, stop: Stop) -> tuple[Encoder, int]:
-        target, sample = (
-            ComputeTarget(compressor.original.encoder.spec, self.compute),
-            _sample(compressor, 48),
-        )
+        target = ComputeTarget(compressor.original.encoder.spec, self.compute)
+        sample = _sample(compressor, 48)
         with compressor.autocast():
             module = with_first_thresholds(with_open_gates(module), sample, target)
         student = GatedStudent(module, target, compressor.seed + (views << 32))

@@ -115,7 +115,7 @@ def _switchable(graph: bytes) -> tuple[Graph, int]:
     return Graph(model.SerializeToString()), len(places)
 
 
-def layer_harms(compressor: Compressor, module: nn.Module) -> np.ndarray:
+def layer_divergences(compressor: Compressor, module: nn.Module) -> np.ndarray:
     """The divergence (layers,) that rounding each layer's activations alone causes, on training inputs."""
     batch = next(compressor.batches(0, 8 * compressor.inputs_per_photo))
     graph, count = _switchable(_exported(compressor, module))
@@ -139,10 +139,8 @@ class QuantizeGraph(Step):
         return True
 
     def apply(self, compressor: Compressor, module: nn.Module) -> nn.Module:
-        graph, calibration = (
-            _exported(compressor, module),
-            compressor.batches(0, compressor.sample_size(3, 96)),
-        )
+        graph = _exported(compressor, module)
+        calibration = compressor.batches(0, compressor.sample_size(3, 96))
         quantised = quantise_graph(graph, calibration, self.float_layers)
         return Graph(quantised, quantised is not graph, module)
 

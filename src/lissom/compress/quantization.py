@@ -79,7 +79,7 @@ def quantise(
 ) -> Encoder:
     """An int8 model. Ranges come from `calibration`; `trial` shows what they clip on other inputs.
 
-    Each layer takes the smoothing that harms the output least. It stays in float if even that harm
+    Each layer takes the smoothing that changes the output least. It stays in float if even that change
     is out of proportion to its work, given the `divergence` that the model already has.
     """
     layers, ranges = _linear_layers(model), dict[str, Range]()
@@ -94,19 +94,19 @@ def quantise(
             fisher_sample(batch)
 
     options = {name: [ranges[name].quantise(layer, s) for s in _SMOOTHINGS] for name, layer in layers.items()}
-    harms: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(_SMOOTHINGS), device=model.device))
+    errors: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(_SMOOTHINGS), device=model.device))
     inputs = 0
     for batch in trial:
         inputs += batch_size(batch)
         for name, x, gradient in sensitivities(layers, fisher_sample, batch):
             changes = _changes(layers[name], options[name], x, gradient)
-            harms[name] += torch.stack(changes).square().sum((1, 2))
+            errors[name] += torch.stack(changes).square().sum((1, 2))
 
-    least = {name: float(harms[name].min()) / inputs for name in layers}
+    least = {name: float(errors[name].min()) / inputs for name in layers}
     work = {name: ranges[name].rows * layer.weight.numel() for name, layer in layers.items()}
     price = _EXCHANGE_RATE * (divergence + sum(least.values())) / sum(work.values())
     worthwhile = [name for name in layers if least[name] <= price * work[name]]
-    return _with_layers(model, {name: options[name][int(harms[name].argmin())] for name in worthwhile})
+    return _with_layers(model, {name: options[name][int(errors[name].argmin())] for name in worthwhile})
 
 
 def quantise_for_timing(model: Encoder) -> Encoder:

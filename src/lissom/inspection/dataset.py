@@ -76,10 +76,8 @@ def observe(
 ) -> Observation:
     # Not the first of `order`, which has more than their share of the rare classes.
     tested = np.random.default_rng(0).permutation(dataset.order)[:MAX_TESTED]
-    seen, rows = (
-        Observation(dataset, Routes(frozenset(tested.tolist()))),
-        processes.share(np.sort(dataset.order)),
-    )
+    seen = Observation(dataset, Routes(frozenset(tested.tolist())))
+    rows = processes.share(np.sort(dataset.order))
     heads = (TextHeads if subject.is_text else ImageHeads)(subject, seen.heads)
     examples = (dataset.examples[row] for row in rows)
     for window, batches in windows(examples, subject.preprocessing, workload.batch_size, workload.threads):

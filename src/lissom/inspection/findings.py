@@ -70,9 +70,9 @@ def _importance(heads: pd.DataFrame) -> Iterator[Finding]:
         .fillna(0)
     )
     strongest = ranks[["variance", "entropy"]].abs().max()
-    verdict = "hardly say" if strongest < 0.3 else "say only roughly" if strongest < 0.7 else "largely say"
+    wording = "hardly say" if strongest < 0.3 else "say only roughly" if strongest < 0.7 else "largely say"
     yield Finding(
-        f"Variance and entropy {verdict} which heads matter: their rank correlations with importance are "
+        f"Variance and entropy {wording} which heads matter: their rank correlations with importance are "
         f"{ranks['variance']:.2f} and {ranks['entropy']:.2f}.",
         "importance",
     )
@@ -164,9 +164,9 @@ def _differences(tables: Tables, sizes: dict[str, int]) -> Iterator[Finding]:
     for (a, b), layers in tables["differences"].groupby(["a", "b"], sort=False):
         if not len(differing := layers[layers["p"] <= SIGNIFICANCE]):
             few = min(sizes[str(a)], sizes[str(b)]) < _FEWEST_DOCUMENTS
-            verdict = "there are too few documents to tell" if few else "what differs may be noise"
+            wording = "there are too few documents to tell" if few else "what differs may be noise"
             yield Finding(
-                f"{a} and {b} are not routed measurably differently in any layer: {verdict}.", "differences"
+                f"{a} and {b} are not routed measurably differently in any layer: {wording}.", "differences"
             )
             continue
         most, experts = _best(differing, "divergence"), tables["expert_differences"]

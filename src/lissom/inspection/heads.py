@@ -47,7 +47,7 @@ def sample_batches(subject: Subject, examples: Iterable[Example]) -> list[Batch]
 
 
 @torch.no_grad()
-def harm_for(subject: Subject, batches: list[Batch]) -> Divergence:
+def metric_for(subject: Subject, batches: list[Batch]) -> Divergence:
     if subject.spec is None:
         return NextToken()
     task = subject.spec.head.task
@@ -58,11 +58,11 @@ def harm_for(subject: Subject, batches: list[Batch]) -> Divergence:
     return metric_of(task, outputs, np.full(len(outputs), -1), ())
 
 
-def estimate_importance(subject: Subject, harm: Divergence, batches: list[Batch], seed: int) -> Scores:
+def estimate_importance(subject: Subject, metric: Divergence, batches: list[Batch], seed: int) -> Scores:
     generator = torch.Generator().manual_seed(seed)
 
     def fisher_sample(batch: Batch) -> Tensor:
-        return harm.fisher_sample(subject.outputs(batch), generator)
+        return metric.fisher_sample(subject.outputs(batch), generator)
 
     sublayers = {str(layer): heads.sublayer for layer, heads in subject.layers.items()}
     usage = measure_usage(sublayers, fisher_sample, batches * -(-_FEWEST_PROBES // len(batches)), gram=False)
@@ -71,14 +71,16 @@ def estimate_importance(subject: Subject, harm: Divergence, batches: list[Batch]
 
 @torch.no_grad()
 def measure_importance(
-    subject: Subject, harm: Divergence, batches: list[Batch], announce: Callable[[str], None]
+    subject: Subject, metric: Divergence, batches: list[Batch], announce: Callable[[str], None]
 ) -> Scores:
     totals = dict.fromkeys(subject.layers, torch.tensor(0.0))
     for number, batch in enumerate(batches, 1):
         announce(f"Removing each head in turn (input {number} of {len(batches)})")
         original = subject.outputs(batch)
         for layer, heads in subject.layers.items():
-            totals[layer] = totals[layer] + ablations(heads.sublayer, subject.outputs, harm, batch, original)
+            totals[layer] = totals[layer] + ablations(
+                heads.sublayer, subject.outputs, metric, batch, original
+            )
     return {layer: {"ablation": total.numpy() / len(batches)} for layer, total in totals.items()}
 
 

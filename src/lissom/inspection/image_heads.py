@@ -120,10 +120,8 @@ class ImageHeads:
         top, left, height, width = extent(self._stem)
         grey = self._pixels[..., top : top + height, left : left + width].float().mean(1, keepdim=True)
         grey = grey - grey.mean((2, 3), keepdim=True)
-        slopes, component = (
-            torch.hypot(*torch.gradient(grey, dim=(2, 3))),
-            foreground(self._features)[:, None],
-        )
+        slopes = torch.hypot(*torch.gradient(grey, dim=(2, 3)))
+        component = foreground(self._features)[:, None]
         cues = {}
         for layer, reading in self._readings.items():
             if (grid := self._scenes[layer].grid) not in cues:

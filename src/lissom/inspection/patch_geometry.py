@@ -65,10 +65,8 @@ class PatchGeometry:
                 )
                 # In a last layer, only the prefix may be left to ask.
                 queries = queries.where(queries < weights.shape[2], -1)
-                weights, asking = (
-                    _spread(weights, queries, keys),
-                    asking * (queries >= 0)[:, None, None, self.prefix :],
-                )
+                weights = _spread(weights, queries, keys)
+                asking = asking * (queries >= 0)[:, None, None, self.prefix :]
             yield weights.reshape(size, len(self.places), -1, tokens, tokens), asking
 
     def on_grid(self, values: Tensor) -> Tensor:

@@ -64,12 +64,12 @@ class Study:
             return
         self.announce(f"Estimating each head's importance for {seen.dataset.name}")
         batches = heads.sample_batches(self.subject, seen.sample(self.sample))
-        harm = heads.harm_for(self.subject, batches)
+        metric = heads.metric_for(self.subject, batches)
         # Gradients would hold every weight in memory at once.
         if not is_offloaded(self.subject.model):
-            yield heads.estimate_importance(self.subject, harm, batches, self.seed)
+            yield heads.estimate_importance(self.subject, metric, batches, self.seed)
         if self.exact:
-            yield heads.measure_importance(self.subject, harm, batches, self.announce)
+            yield heads.measure_importance(self.subject, metric, batches, self.announce)
 
     def _experts(self, seen: Observation) -> Tables:
         self.announce(f"Measuring what each expert adds for {seen.dataset.name}")

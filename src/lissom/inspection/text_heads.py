@@ -32,10 +32,8 @@ class _Block(NamedTuple):
 
 
 def _patterns(queries: slice, keys: int, device: torch.device) -> Tensor:
-    query, key = (
-        torch.arange(queries.start, queries.stop, device=device)[:, None],
-        torch.arange(keys, device=device),
-    )
+    query = torch.arange(queries.start, queries.stop, device=device)[:, None]
+    key = torch.arange(keys, device=device)
     back = query - key
     near = (back.abs() <= LOCAL_REACH) & (back != 0)
     # The first token has none before it and, in a decoder, no choice.

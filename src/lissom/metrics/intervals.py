@@ -27,10 +27,8 @@ def paired_loss(before: np.ndarray, after: np.ndarray) -> Estimate:
 
 def mean(values: np.ndarray) -> Estimate:
     """Of `values` (N,) that are at most 1, with the normal interval."""
-    value, half = (
-        100 * float(values.mean()),
-        100 * Z * float(values.std(ddof=len(values) > 1)) / math.sqrt(len(values)),
-    )
+    value = 100 * float(values.mean())
+    half = 100 * Z * float(values.std(ddof=len(values) > 1)) / math.sqrt(len(values))
     return Estimate(min(value, 100), value - half, min(value + half, 100))
 
 

@@ -29,7 +29,7 @@ class Divergence(ABC):
 
     @abstractmethod
     def divergence(self, outputs: Tensor, original: Tensor) -> Tensor:
-        """A smooth measure of harm, to steer and train by."""
+        """A smooth distance from the original, to steer and train by."""
 
     @abstractmethod
     def fisher_sample(self, outputs: Tensor, generator: torch.Generator) -> Tensor:

@@ -12,7 +12,7 @@ from lissom.metrics.metric import Divergence
 from lissom.models.anatomy import Sublayer
 from lissom.models.hooks import watching
 
-# Runs the model on a batch, and gives a random scalar whose squared change measures harm to its outputs.
+# Runs the model on a batch, and gives a random scalar whose squared change measures their divergence.
 FisherSample = Callable[[Batch], Tensor]
 
 
@@ -87,7 +87,7 @@ def measure_usage(
 
 @torch.no_grad()
 def ablations(
-    sublayer: Sublayer, outputs: Callable[[Batch], Tensor], harm: Divergence, batch: Batch, original: Tensor
+    sublayer: Sublayer, outputs: Callable[[Batch], Tensor], metric: Divergence, batch: Batch, original: Tensor
 ) -> Tensor:
     """The divergence (units,) from the `original` outputs with each unit's output set to zero in turn."""
     divergences = []
@@ -99,5 +99,5 @@ def ablations(
             return x
 
         with sublayer.down.register_forward_pre_hook(silence):
-            divergences.append(harm.divergence(outputs(batch), original))
+            divergences.append(metric.divergence(outputs(batch), original))
     return torch.stack(divergences).cpu()

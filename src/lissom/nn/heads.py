@@ -29,11 +29,9 @@ class AttentionPool(nn.Module):
         self.activation, self.head_width = spec.activation, width // self.heads
         self.query = nn.Parameter(torch.empty(width))
         self.key_value, self.output = nn.Linear(width, 2 * width), nn.Linear(width, width)
-        self.norm, self.up, self.down = (
-            nn.LayerNorm(width, spec.eps),
-            nn.Linear(width, neurons),
-            nn.Linear(neurons, width),
-        )
+        self.norm = nn.LayerNorm(width, spec.eps)
+        self.up = nn.Linear(width, neurons)
+        self.down = nn.Linear(neurons, width)
 
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """(B, N, D), (B, 1, 1, N) -> (B, D)."""

@@ -221,10 +221,8 @@ class StageBudget(Budget):
         loss, variance = self.metric.forecast(
             outputs, split.outputs, split.pool.labels if self.by_labels else None
         )
-        loss, variance = (
-            loss + flips * (1 if self.by_labels else constants.FLIP_WEIGHT),
-            variance + 100 * flips,
-        )
+        loss = loss + flips * (1 if self.by_labels else constants.FLIP_WEIGHT)
+        variance = variance + 100 * flips
         counted = self.by_labels or self.metric.measure in ("agreement", "equal label sets")
         margin = constants.CAUTION * (1 if counted else 4) * math.sqrt(variance / self.checked_on)
         return (loss + margin) / max(self.allowed, 1e-9)

@@ -71,8 +71,8 @@ INT8_GAIN = 0.9
 # A graph's int8 may use this much of the budget, or with no budget on quality change this share of the
 # agreement, before layers are left in float. The rest is for the other levers.
 INT8_BUDGET, INT8_AGREEMENT = 0.5, 98
-# The shares of the summed harm of all layers that are left in int8, tried in turn.
-INT8_HARM_SHARES = (0.3, 0.05, 0.005)
+# The shares of the summed divergence of all layers that are left in int8, tried in turn.
+INT8_DIVERGENCE_SHARES = (0.3, 0.05, 0.005)
 
 # Pruning
 
@@ -91,9 +91,9 @@ FEW_ROUNDS = (RoundConfig(3), RoundConfig(0.75, True), RoundConfig(0), RoundConf
 LASTING = 0.65
 # Near a budget, a hundredth off the time costs about this many hundredths more divergence.
 ELASTICITY = 2.5
-# Distillation changes which lever is best, so each is tried with its harm discounted this far.
+# Distillation changes which lever is best, so each is tried with its divergence discounted this far.
 RIVAL_DISCOUNT = 0.3
-# Harms compound: together they are worse than their sum, if better than errors that all point one way.
+# Divergences compound: together they are worse than their sum, if better than errors that all point one way.
 COMPOUNDING = 0.75
 # Half of the tries at the budget's edge end just outside it, which a last try cannot afford.
 AIM, LAST_AIM = 0.98, 0.9
@@ -101,7 +101,7 @@ AIM, LAST_AIM = 0.98, 0.9
 # short.
 STILL_LEARNING = 0.87
 # Shares of each side of a photo that a smaller input may cover. Distillation can mend a blur but cannot bring
-# back a border, so a crop's harm counts for more.
+# back a border, so a crop's divergence counts for more.
 VIEWS, CROP_WEIGHT = (1, 0.85, 0.7), 1.25
 
 # Resizing a model that has no anatomy
@@ -136,8 +136,8 @@ FIRST_COMPUTE = 0.6
 DECODER_DATA_SHARES = (0.08, 0.008, 0.02, 0.02)
 # Of the time left, for each attempt. A size is met at the first, which then has it all.
 DECODER_ATTEMPT_SHARES = (0.25, 0.7, 1.0)
-# Until they are measured: the share of the harm that distillation leaves, and the power of the work that time
-# goes by.
+# Until they are measured: the share of the divergence that distillation leaves, and the power of the work
+# that time goes by.
 DECODER_LASTING, DECODER_ELASTICITY = 0.4, 0.8
 # Fewer experts take as long as all of them: Granite ran at 1.03x with half. So only a clear slowdown is
 # refused.

@@ -95,10 +95,8 @@ def prepare(
     if only_classes:
         upstream = followed_by(upstream, OnlyOutputs(places := present(task, labels)))
         module = keep_classes(module, places) if isinstance(module, Encoder) else upstream
-        classes, labels = (
-            classes.only(places),
-            np.where(labels == UNLABELLED, labels, np.searchsorted(places, labels)),
-        )
+        classes = classes.only(places)
+        labels = np.where(labels == UNLABELLED, labels, np.searchsorted(places, labels))
     module = (module.changed() if isinstance(module, Encoder) else module).to(workload.device)
 
     clock.announce("Checking the model, and timing the runtimes")
@@ -175,10 +173,8 @@ def _reference(baseline: Baseline, head: nn.Module, check: Pool, workload: Workl
 
 
 def _refuse_near_chance(metric: Metric, parts: list[Split], classes: int) -> None:
-    outputs, labels = (
-        torch.cat([part.outputs for part in parts]),
-        np.concatenate([part.pool.labels for part in parts]),
-    )
+    outputs = torch.cat([part.outputs for part in parts])
+    labels = np.concatenate([part.pool.labels for part in parts])
     # Neighbours say nothing until there are more inputs than there are neighbours to each.
     if (labels != UNLABELLED).sum() > (1 if metric.labelled_measure == "accuracy" else constants.MIN_INPUTS):
         score = metric.assess(outputs, outputs, labels).original

@@ -28,17 +28,13 @@ class StageRun:
     def __init__(
         self, job: Job, budget: StageBudget, levers: Levers, plan: Plan | None, clock: Clock
     ) -> None:
-        self.job, self._budget, self._levers, self._timing_seconds = (
-            job,
-            budget,
-            levers,
-            0.015 * clock.seconds,
-        )
+        self.job = job
+        self._budget = budget
+        self._levers = levers
+        self._timing_seconds = 0.015 * clock.seconds
         self._state = state = SearchState(StageEvaluator(job, budget, clock), levers.chosen, levers.named)
-        self._strategies, self._notes = (
-            [strategy(state) for strategy in levers.strategies],
-            [*job.original.notes],
-        )
+        self._strategies = [strategy(state) for strategy in levers.strategies]
+        self._notes = [*job.original.notes]
         self._cut_short = False
         if plan:
             replayed = replay(plan, state.evaluator)
@@ -81,11 +77,9 @@ class StageRun:
             state.evaluator,
         )
         chosen = next((one for one in state.candidates if one.proposal is final), None)
-        adaptation, unchecked, failed = (
-            check.adaptation(),
-            budget.unchecked(job),
-            [one for one, _ in failures],
-        )
+        adaptation = check.adaptation()
+        unchecked = budget.unchecked(job)
+        failed = [one for one, _ in failures]
         explains = not (self._cut_short or hurried())
         gains = ablation.gains(state, self._strategies, chosen) if chosen and explains else []
         attempts = [

@@ -1,6 +1,6 @@
-"""The loss terms of distillation (Hinton et al.), and of matching hidden states (FitNets)."""
+"""Every loss of distillation: on outputs (Hinton et al.), and on hidden states (FitNets)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,8 +9,11 @@ from torch.nn import functional
 
 from lissom.data.labels import UNLABELLED
 from lissom.metrics.divergences import binary_kl_divergence, kl_divergence
+from lissom.metrics.metric import Metric
 from lissom.results import Task
 from lissom.training.loop import LossTerm
+
+Head = Callable[[Tensor], Tensor]
 
 
 class Targets(NamedTuple):
@@ -69,3 +72,28 @@ def terms_for(
             ).mean()
         )
     return terms | ({"hidden": _hidden} if hidden else {})
+
+
+class StudentOutput(NamedTuple):
+    features: Tensor
+    penalty: Tensor  # () a loss of the student's own
+
+
+def feature_terms(metric: Metric, head: Head, spread: float) -> dict[str, LossTerm]:
+    """For a pruned encoder, which shares its teacher's `head`. `spread` is the features' variance."""
+    return {
+        "outputs": lambda ours, theirs: 4 * metric.divergence(head(ours.features.float()), head(theirs)),
+        "features": lambda ours, theirs: 0.3 * functional.mse_loss(ours.features.float(), theirs) / spread,
+        "penalty": lambda ours, _: ours.penalty,
+    }
+
+
+def next_token_terms(head: Head, bf16: bool) -> dict[str, LossTerm]:
+    """For a pruned language model's hidden states (T, D), which go through its teacher's `head`."""
+
+    def divergence(ours: Tensor, theirs: Tensor) -> Tensor:
+        with torch.autocast(ours.device.type, torch.bfloat16, enabled=bf16):
+            logits = head(ours), head(theirs)
+        return kl_divergence(*logits)
+
+    return {"outputs": divergence}

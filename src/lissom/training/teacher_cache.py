@@ -14,9 +14,13 @@ _BYTES_AN_ENTRY = 300
 class TeacherCache:
     """Keeps the rows of what `teacher` gives for a batch, by key. Equal keys must mean equal inputs."""
 
-    def __init__(self, teacher: Callable[[Batch], Sequence[Tensor]], max_bytes: int = MAX_BYTES) -> None:
+    def __init__(self, teacher: Callable[[Batch], Sequence[Tensor]], max_bytes: float = MAX_BYTES) -> None:
         self.teacher, self._room = teacher, max_bytes
         self._rows: dict[Hashable, tuple[Sequence[Tensor], int]] = {}  # a batch's outputs, and a row of them
+
+    def release_teacher(self) -> None:
+        """Lets its memory go. Only what is kept can be asked for after this."""
+        del self.teacher
 
     def outputs(self, batch: Batch, keys: Sequence[Hashable], remember: bool = True) -> list[Tensor]:
         """On the batch's device. Rounding depends on the batch, so an output that is kept is always given."""

@@ -1,5 +1,6 @@
 """A language model's texts: their splits, their batches, and the original's hidden states for them."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -8,14 +9,15 @@ import torch
 from torch import Tensor
 
 from lissom.data import splits
-from lissom.data.batch import Batch
-from lissom.data.documents import BATCH_TOKENS, DocumentPreprocessing, real
+from lissom.data.batch import Batch, batch_size
+from lissom.data.documents import BATCH_TOKENS, DocumentPreprocessing, real, token_count
 from lissom.data.pool import Pool, Reader, nothing_readable
 from lissom.data.sources import Example
 from lissom.errors import DataError
 from lissom.metrics.language import PerplexityTally
 from lissom.models.families.decoder import Decoder
 from lissom.results import DataUse, Perplexity
+from lissom.training.teacher_cache import TeacherCache
 
 MIN_TEXTS, MAX_TEXTS = 24, 40_000
 # The search and the final check each take one text in this many.
@@ -95,29 +97,37 @@ def batches_of(pool: Pool, device: str) -> list[Batch]:
 
 
 @dataclass(frozen=True)
-class TeacherOutputs:
-    """Batches, and for each the original's last hidden state (T, D). The head is never changed."""
+class CachedTexts:
+    """Batches whose last hidden states in the original are cached. The head is never changed."""
 
     batches: list[Batch]
-    hidden: list[Tensor]
+    cache: TeacherCache
 
     @classmethod
     @torch.no_grad()
-    def by(cls, decoder: Decoder, batches: Iterable[Batch]) -> "TeacherOutputs":
-        pairs = [(batch, real(batch, decoder.hidden(batch)).cpu()) for batch in batches]
-        return cls([batch for batch, _ in pairs], [hidden for _, hidden in pairs])
+    def by(cls, decoder: Decoder, batches: Iterable[Batch]) -> "CachedTexts":
+        targets = cls(list(batches), TeacherCache(lambda batch: [decoder.hidden(batch)], math.inf))
+        for place in range(len(targets.batches)):
+            targets.part(place)
+        targets.cache.release_teacher()
+        return targets
 
-    def first(self, tokens: int) -> "TeacherOutputs":
-        count = int(np.searchsorted(np.cumsum([len(hidden) for hidden in self.hidden]), tokens)) + 1
-        return TeacherOutputs(self.batches[:count], self.hidden[:count])
+    def part(self, place: int, rows: np.ndarray | slice = slice(None)) -> tuple[Batch, Tensor]:
+        """These rows of one batch, and the original's hidden state (T, D) for their real tokens."""
+        whole = self.batches[place]
+        batch, keys = {name: x[rows] for name, x in whole.items()}, np.arange(batch_size(whole))[rows]
+        return batch, real(batch, self.cache.outputs(batch, [(place, row) for row in keys])[0])
+
+    def first(self, tokens: int) -> "CachedTexts":
+        count = int(np.searchsorted(np.cumsum([token_count([one]) for one in self.batches]), tokens)) + 1
+        return CachedTexts(self.batches[:count], self.cache)
 
     @torch.no_grad()
     def perplexity(self, decoder: Decoder, hidden: Sequence[Tensor] | None = None) -> Perplexity:
         """Of the decoder; or, given each batch's `hidden` state (B, L, D), of the model that made that."""
         tally = PerplexityTally()
-        for batch, ours, theirs in zip(
-            self.batches, hidden or map(decoder.hidden, self.batches), self.hidden, strict=True
-        ):
+        for place, ours in enumerate(hidden or map(decoder.hidden, self.batches)):
+            batch, theirs = self.part(place)
             pieces = zip(
                 real(batch, ours).split(BATCH_TOKENS), theirs.to(ours).split(BATCH_TOKENS), strict=True
             )

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lissom.compress.decoder.corpus import TeacherOutputs
+from lissom.compress.decoder.corpus import CachedTexts
 from lissom.data.documents import real
-from lissom.metrics.language import NextToken
 from lissom.models.families.decoder import Decoder
 from lissom.runtime.workload import has_fast_bf16
 from lissom.training.loop import Trainer, TrainingBatch, TrainingConfig
+from lissom.training.losses import next_token_terms
 from lissom.training.processes import ONE_PROCESS, ProcessGroup
 
 # Each takes 18 bytes in training.
@@ -45,7 +45,7 @@ def trained_tensors(decoder: Decoder) -> list[nn.Parameter]:
 
 def distill_decoder(
     decoder: Decoder,
-    targets: TeacherOutputs,
+    targets: CachedTexts,
     steps: int,
     seed: int,
     stop: Callable[[int], bool],
@@ -62,7 +62,7 @@ def distill_decoder(
 def _train(
     processes: ProcessGroup,
     decoder: Decoder,
-    targets: TeacherOutputs,
+    targets: CachedTexts,
     steps: int,
     seed: int,
     stop: Callable[[int], bool] = bool,
@@ -72,18 +72,12 @@ def _train(
     def batches() -> Iterator[TrainingBatch]:
         while True:
             for place in random.permutation(len(targets.batches)):
-                batch = targets.batches[place]
-                lengths = batch["attention_mask"].sum(1).tolist()
-                (rows, share), texts = processes.part(np.array(lengths)), targets.hidden[place].split(lengths)
-                hidden = torch.cat([texts[row] for row in rows]).to(model.device)
-                yield TrainingBatch({name: x[rows] for name, x in batch.items()}, hidden, share)
+                lengths = targets.batches[place]["attention_mask"].sum(1).numpy(force=True)
+                rows, share = processes.part(lengths)
+                batch, hidden = targets.part(place, rows)
+                yield TrainingBatch(batch, hidden.to(model.device), share)
 
     bf16 = model.dtype == torch.float32 and has_fast_bf16(model.device)
-
-    def divergence(ours: Tensor, theirs: Tensor) -> Tensor:
-        with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
-            logits = decoder.logits(ours), decoder.logits(theirs)
-        return NextToken().divergence(*logits)
-
     training = TrainingConfig(steps, _RATE, bf16, relative=True)
-    return Trainer(Student(decoder), {"outputs": divergence}, training, processes).run(batches(), stop).steps
+    terms = next_token_terms(decoder.logits, bf16)
+    return Trainer(Student(decoder), terms, training, processes).run(batches(), stop).steps

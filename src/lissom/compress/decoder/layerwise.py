@@ -85,10 +85,8 @@ class LayerwisePruner:
         cut = [unit for unit in UNITS if any(getattr(one, unit) < getattr(whole, unit) for one in outlines)]
         for index in range(depth):
             self.announce(f"Cutting and refitting (layer {index + 1} of {depth})")
-            layer, calls = (
-                layer_of(decoder.blocks[index], index, decoder.model.config),
-                [own[index] for _, own in recorded],
-            )
+            layer = layer_of(decoder.blocks[index], index, decoder.model.config)
+            calls = [own[index] for _, own in recorded]
             original = self._run(layer.module, states, calls, [layer.second_norm, _last(layer)])
             orders = {
                 unit: self._ranked(layer, index, unit, original) for unit in cut if units_of(layer, unit)

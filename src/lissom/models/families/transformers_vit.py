@@ -51,10 +51,8 @@ def _present(module: Any, *names: str) -> list[Any]:
 
 def vit(model: Any, image: Image = None) -> Anatomy:
     """With no classifier, the embedding is the class token: the pooler of most checkpoints is untrained."""
-    body, linears = (
-        model.base_model,
-        _present(model, "classifier", "cls_classifier", "distillation_classifier"),
-    )
+    body = model.base_model
+    linears = _present(model, "classifier", "cls_classifier", "distillation_classifier")
     prefix = _present(body.embeddings, "cls_token", "distillation_token")
     return vision.VisionTable(
         image=body.embeddings.patch_embeddings.image_size,

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lissom.compress.decoder import distillation
-from lissom.compress.decoder.corpus import TeacherOutputs, Texts, batches_of, first_tokens
+from lissom.compress.decoder.corpus import CachedTexts, Texts, batches_of, first_tokens
 from lissom.compress.decoder.layerwise import LayerwisePruner
 from lissom.data.documents import token_count
 from lissom.errors import OptionError
@@ -68,13 +68,11 @@ class DecoderEvaluator(Evaluator):
         processes: ProcessGroup,
     ) -> None:
         super().__init__(clock)
-        self.language, self.dtype, self.texts, self.workload, self.seed = (
-            language,
-            dtype,
-            texts,
-            workload,
-            seed,
-        )
+        self.language = language
+        self.dtype = dtype
+        self.texts = texts
+        self.workload = workload
+        self.seed = seed
         self.candidates: list[DecoderCandidate] = []
         self._scratch, self._processes = tempfile.TemporaryDirectory(prefix="lissom-"), processes
         self._uncut: Decoder | None = None
@@ -98,9 +96,9 @@ class DecoderEvaluator(Evaluator):
         """Once over as much of each split as the time allows, or these `tokens`."""
         decoder, device, texts, clock = self.original(), self.workload.device, self.texts, self._clock
         first = batches_of(first_tokens(texts.train, 1000), device)
-        TeacherOutputs.by(decoder, first)
+        CachedTexts.by(decoder, first)
         started = clock.elapsed
-        token_bytes = TeacherOutputs.by(decoder, first).hidden[0][0].nbytes
+        token_bytes = CachedTexts.by(decoder, first).part(0)[1][0].nbytes
         affordable = token_count(first) / (clock.elapsed - started) * clock.seconds
         limits = MAX_BYTES // token_bytes, _MOST_HELD_OUT, _MOST_HELD_OUT, _MOST_CALIBRATION
         train, search, check, calibration = (
@@ -111,7 +109,7 @@ class DecoderEvaluator(Evaluator):
         self.use = replace(texts.use, train=len(pools[0]), search=len(pools[1]), check=len(pools[2]))
         with self.traced(f"Running the original on {sum(map(len, pools)):,} texts") as measured:
             parts = self._train, self._search, self.check = [
-                TeacherOutputs.by(decoder, batches_of(one, device)) for one in pools
+                CachedTexts.by(decoder, batches_of(one, device)) for one in pools
             ]
             read = token_count(first) + sum(token_count(one.batches) for one in parts)
             measured["tokens a second"] = self._rate = read / (clock.elapsed - started)
@@ -123,7 +121,7 @@ class DecoderEvaluator(Evaluator):
                 decoder, self._train.first(self.tokens[3] // 8).batches, self.seed
             )
 
-    def _pruner(self, decoder: Decoder, tokens: int) -> tuple[LayerwisePruner, TeacherOutputs]:
+    def _pruner(self, decoder: Decoder, tokens: int) -> tuple[LayerwisePruner, CachedTexts]:
         """Also the tokens that test its refits, which are the search's."""
         testing, learning = self._search.first(max(tokens // 6, min(tokens, 1000))), self._train.first(tokens)
         return LayerwisePruner(
@@ -131,7 +129,7 @@ class DecoderEvaluator(Evaluator):
         ), testing
 
     def outlines(self) -> SearchSpace:
-        """With the last layers as the spare ones, and no harms: enough to show what is out of reach."""
+        """With the last layers as the spare ones, and no divergences: enough to show what is out of reach."""
         return SearchSpace.priced(
             self.original(), [*self.whole.layers][::-1][: 2 * len(self.whole.layers) // 3]
         )
@@ -143,7 +141,7 @@ class DecoderEvaluator(Evaluator):
             spare = space.spare_layers(self.original(), self._search.first(self.tokens[3] // 40))
         with self.traced("Trying each lever"):
             pruner, testing = self._pruner(self.original(), self.tokens[3] // 8)
-            return SearchSpace.priced(self.original(), spare).with_harms(pruner, testing, self.announce)
+            return SearchSpace.priced(self.original(), spare).with_divergences(pruner, testing, self.announce)
 
     def replay(self, plan: DecoderPlan) -> None:
         layers = plan.outline.layers
@@ -192,10 +190,8 @@ class DecoderEvaluator(Evaluator):
                 {"speedup": speedup} if speedup else {}
             )
         self.announce(f"Saving: {description}")
-        place, size = (
-            Path(self._scratch.name) / str(len(self.candidates)),
-            decoder.model.num_parameters() / self.parameters,
-        )
+        place = Path(self._scratch.name) / str(len(self.candidates))
+        size = decoder.model.num_parameters() / self.parameters
         languages.save(decoder, self.language.tokenizer, place, self.language.dtype)
         plan = DecoderPlan(outline, self.tokens, steps, taken, self.seed)
         self.candidates.append(DecoderCandidate(plan, place, size, kept, when_cut, quality, speedup))

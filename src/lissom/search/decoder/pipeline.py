@@ -79,11 +79,9 @@ class DecoderRun:
     def finish(self, place: Path, options: dict[str, Any]) -> tuple[LanguageSummary, Decoder]:
         """Leaves the checkpoint that passes the final check in `place`, and returns it, loaded from there."""
         evaluator = self._evaluator
-        language, workload, takes = (
-            evaluator.language,
-            evaluator.workload,
-            evaluator.texts.train.preprocessing,
-        )
+        language = evaluator.language
+        workload = evaluator.workload
+        takes = evaluator.texts.train.preprocessing
         final, check, failures = first_passing(
             self._finalists, partial(DecoderCheck, evaluator, place), self._describe, self._budget, evaluator
         )
@@ -112,10 +110,8 @@ class DecoderRun:
             throughput.continuations(check.decoder, check.prompts),
             strict=True,
         )
-        runtime, ratio = (
-            f"PyTorch {precision_name(evaluator.dtype)}",
-            check.before.seconds / check.after.seconds,
-        )
+        runtime = f"PyTorch {precision_name(evaluator.dtype)}"
+        ratio = check.before.seconds / check.after.seconds
         summary = LanguageSummary(
             model=language.name,
             revision=language.revision,

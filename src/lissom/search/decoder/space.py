@@ -1,4 +1,4 @@
-"""Every outline that the config can state, with its size, its work and its expected harm."""
+"""Every outline that the config can state, with its size, its work and its expected divergence."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lissom.compress.decoder.corpus import TeacherOutputs
+from lissom.compress.decoder.corpus import CachedTexts
 from lissom.compress.decoder.layerwise import LayerwisePruner
 from lissom.data.batch import Batch
 from lissom.data.documents import real
@@ -42,11 +42,11 @@ def fisher_scores(decoder: Decoder, batches: list[Batch], seed: int) -> dict[str
 
 
 @torch.no_grad()
-def spare_layers(decoder: Decoder, sample: TeacherOutputs) -> list[int]:
-    """Up to two thirds of them, from the one whose removal does the least harm."""
+def spare_layers(decoder: Decoder, sample: CachedTexts) -> list[int]:
+    """Up to two thirds of them, from the one whose removal changes the least."""
     if not outlines.can_lose_layers(decoder):
         return []
-    recorded, harms = [decoder.calls(batch) for batch in sample.batches], []
+    recorded, divergences = [decoder.calls(batch) for batch in sample.batches], []
     states, blocks = [tokens for tokens, _ in recorded], list(enumerate(decoder.blocks))
 
     def through(own: list[tuple[int, nn.Module]], states: list[Tensor]) -> list[Tensor]:
@@ -56,9 +56,9 @@ def spare_layers(decoder: Decoder, sample: TeacherOutputs) -> list[int]:
 
     for index in range(len(blocks)):
         hidden = [*map(decoder.final_norm, through(blocks[index + 1 :], states))]
-        harms.append(sample.perplexity(decoder, hidden).divergence)
+        divergences.append(sample.perplexity(decoder, hidden).divergence)
         states = through(blocks[index : index + 1], states)
-    return np.argsort(harms, kind="stable")[: 2 * len(blocks) // 3].tolist()
+    return np.argsort(divergences, kind="stable")[: 2 * len(blocks) // 3].tolist()
 
 
 @dataclass(frozen=True)
@@ -68,11 +68,11 @@ class SearchSpace:
     outlines: list[Outline]
     sizes: np.ndarray
     work: np.ndarray
-    harms: np.ndarray  # nats a token, before any distillation
+    divergences: np.ndarray  # nats a token, before any distillation
 
     @classmethod
     def priced(cls, decoder: Decoder, spare: list[int]) -> "SearchSpace":
-        """With no harms yet."""
+        """With no divergences yet."""
         layers, total = decoder.layers, decoder.model.num_parameters()
         whole = np.array([sum(p.numel() for p in layer.module.parameters()) for layer in layers])
         units = np.array([[outlines.units_of(layer, unit) for unit in UNITS] for layer in layers])
@@ -100,10 +100,10 @@ class SearchSpace:
                 work.append(head + active[list(own)].sum())
         return cls(found, np.array(sizes), np.array(work) / work[0], np.zeros(len(found)))
 
-    def with_harms(
-        self, pruner: LayerwisePruner, testing: TeacherOutputs, announce: Callable[[str], None]
+    def with_divergences(
+        self, pruner: LayerwisePruner, testing: CachedTexts, announce: Callable[[str], None]
     ) -> "SearchSpace":
-        """With each outline's harm predicted from trials of each lever alone, on a small sample."""
+        """With each outline's divergence predicted from trials of each lever alone, on a small sample."""
         counts = np.array([(len(one.layers), one.heads, one.neurons, one.experts) for one in self.outlines])
         removed = (counts[0] - counts) / np.maximum(counts[0], 1)
         tried = {}
@@ -115,14 +115,16 @@ class SearchSpace:
             pruner, announce=lambda activity: announce(f"Trying each lever {activity[activity.index('(') :]}")
         )
         states = pruner.trial([self.outlines[place] for place in places])
-        harm = {
+        measured = {
             place: testing.perplexity(pruner.decoder, own).divergence
             for place, own in zip(places, states, strict=True)
         }
         curves = {
-            lever: Curve(removed[own, lever].tolist(), [harm[place] for place in own])
+            lever: Curve(removed[own, lever].tolist(), [measured[place] for place in own])
             for lever, own in tried.items()
         }
         return replace(
-            self, harms=self.harms + compounded(curve(removed[:, lever]) for lever, curve in curves.items())
+            self,
+            divergences=self.divergences
+            + compounded(curve(removed[:, lever]) for lever, curve in curves.items()),
         )

@@ -27,9 +27,9 @@ def search(evaluator: DecoderEvaluator, budget: Budget) -> None:
             break
         with evaluator.limited_to(share):
             last = evaluator.evaluate(
-                space.outlines[place], bool(budget.speedup), divergence=space.harms[place]
+                space.outlines[place], bool(budget.speedup), divergence=space.divergences[place]
             )
-        lasting = max(_cautious_rise(last), 1e-4) / max(space.harms[place], 1e-9)
+        lasting = max(_cautious_rise(last), 1e-4) / max(space.divergences[place], 1e-9)
         if last.speedup:
             elasticity = float(
                 np.clip(math.log(last.speedup) / -math.log(min(space.work[place], 0.99)), 0.2, 1.5)
@@ -56,11 +56,11 @@ def _refuse_out_of_reach(space: SearchSpace, budget: Budget) -> None:
 
 
 def _choose(space: SearchSpace, budget: Budget, lasting: float, elasticity: float) -> int:
-    """`lasting` is the share of the harm that distillation leaves; time falls as the work to `elasticity`."""
+    """`lasting` is the share of a divergence that distillation leaves; time falls as work ** `elasticity`."""
     if budget.allowed is not None:
-        fitting = lasting * space.harms <= 0.95 * math.log1p(budget.allowed / 100)
+        fitting = lasting * space.divergences <= 0.95 * math.log1p(budget.allowed / 100)
         return int(np.where(fitting, space.sizes + space.work, np.inf).argmin())
     speedups = space.work**-elasticity
     wanted = min(constants.SPEED_MARGIN * budget.speedup, speedups.max()) if budget.speedup else 0
     fitting = (space.sizes <= (budget.size or 1)) & (speedups >= wanted)
-    return int(np.where(fitting, space.harms, np.inf).argmin())
+    return int(np.where(fitting, space.divergences, np.inf).argmin())

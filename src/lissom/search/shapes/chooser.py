@@ -26,7 +26,7 @@ class Chooser:
 
     def budget_used(self, weights: LeverWeights, observed: Observation, divergence: np.ndarray) -> np.ndarray:
         """The share that models of this predicted divergence are expected to use."""
-        anchor = float(weights.divergence(observed.config.harms))
+        anchor = float(weights.divergence(observed.config.by_lever))
         # Rounding and training leave a little divergence even where nothing is cut.
         floor = 0.05 * anchor * observed.finished + 1e-12
         return observed.budget_used * ((divergence + floor) / (anchor + floor)) ** self.job.metric.power
@@ -58,7 +58,7 @@ class Chooser:
 
 
 def at_most(space: SearchSpace, ms: float) -> Config:
-    """The least harmful configuration that takes no longer than this, or else the fastest."""
+    """The least divergent configuration that takes no longer than this, or else the fastest."""
     return space.config(int(np.where(space.ms <= max(ms, space.ms.min()), space.divergence, np.inf).argmin()))
 
 
@@ -66,13 +66,13 @@ def reweighted(
     weights: LeverWeights, before: Observation, now: Observation, power: float
 ) -> LeverWeights | None:
     """If a turn to another lever broke the budget: weights under which that would have been predicted."""
-    harms = np.stack([before.config.harms, now.config.harms])
-    old, new = (harms * weights).argmax(1)
+    by_lever = np.stack([before.config.by_lever, now.config.by_lever])
+    old, new = (by_lever * weights).argmax(1)
     if old == new or not before.budget_used <= 1 < now.budget_used:
         return None
     for factor in np.geomspace(1, 100, 40):
         raised = LeverWeights(*(weight * factor ** (lever == new) for lever, weight in enumerate(weights)))
-        anchor, divergence = raised.divergence(harms)
+        anchor, divergence = raised.divergence(by_lever)
         if before.budget_used * (divergence / (anchor + 1e-12)) ** power >= now.budget_used:
             break
     return raised

@@ -1,4 +1,4 @@
-"""How much each lever harms this model on this data, alone and before any distillation."""
+"""How far each lever moves this model on this data, alone and before any distillation."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -49,7 +49,7 @@ class Sensitivity:
     units: list[np.ndarray]  # for each sublayer, the divergence with 0, 1, 2, ... units left
 
 
-Harm = Callable[[EncoderSpec], float]  # the divergence of the original, pruned to this spec
+Trial = Callable[[EncoderSpec], float]  # the divergence of the original, pruned to this spec
 
 
 def measure(evaluator: StageEvaluator) -> Sensitivity:
@@ -60,36 +60,36 @@ def measure(evaluator: StageEvaluator) -> Sensitivity:
     model = compressor.original.encoder
     spec = model.spec
 
-    def harm(cut: EncoderSpec) -> float:
+    def trial(cut: EncoderSpec) -> float:
         shape = Shape.of(replace(cut, layers=without_unused(cut)))
         return evaluator.divergence(evaluator.apply(compressor.original, Prune(shape)), sample)
 
     with evaluator.traced("Measuring what each lever costs in quality") as measured:
-        view, resolution = _resolution(spec, harm)
+        view, resolution = _resolution(spec, trial)
         tokens = {
             style: Curve(
                 [*strengths],
-                [harm(replace(spec, layers=Schedule(s, *style).layers(spec))) for s in strengths],
+                [trial(replace(spec, layers=Schedule(s, *style).layers(spec))) for s in strengths],
             )
             for style, strengths in _TOKEN_STYLES.items()
             if style[0] in methods(spec)
         }
         spent = sum(len(curve.strengths) for curve in (resolution, *tokens.values()))
-        units = _unit_harms(
-            spec, importance(compressor, model), harm, removals=max(4, EVALUATIONS - spent - 4)
+        units = _unit_curves(
+            spec, importance(compressor, model), trial, removals=max(4, EVALUATIONS - spent - 4)
         )
         measured |= {"inputs": len(sample.pool), "view": view}
     return Sensitivity(view, resolution, tokens, units)
 
 
-def _resolution(spec: EncoderSpec, harm: Harm) -> tuple[float, Curve]:
+def _resolution(spec: EncoderSpec, trial: Trial) -> tuple[float, Curve]:
     stem = spec.stem
     coarser = coarser_grids(stem)[1:]
     grids = sorted({*coarser[:: 1 + len(coarser) // 5], *coarser[-1:]}, reverse=True)
 
     @cache
-    def harm_of(grid: Grid, patch: Grid | None) -> float:
-        return harm(with_grid(spec, grid, patch))
+    def tried_at(grid: Grid, patch: Grid | None) -> float:
+        return trial(with_grid(spec, grid, patch))
 
     view: float = 1
     # An output for each patch needs all of them.
@@ -97,28 +97,28 @@ def _resolution(spec: EncoderSpec, harm: Harm) -> tuple[float, Curve]:
         half = min(grids, key=lambda grid: abs(np.prod(grid) - stem.patches / 2))
         view = min(
             constants.VIEWS,
-            key=lambda own: harm_of(half, patch_for(stem, half, own)) * constants.CROP_WEIGHT ** (own < 1),
+            key=lambda own: tried_at(half, patch_for(stem, half, own)) * constants.CROP_WEIGHT ** (own < 1),
         )
     return view, Curve(
         [float(np.log(stem.patches / np.prod(grid))) for grid in grids],
-        [harm_of(grid, patch_for(stem, grid, view)) for grid in grids],
+        [tried_at(grid, patch_for(stem, grid, view)) for grid in grids],
     )
 
 
-def _unit_harms(spec: EncoderSpec, scores: Importance, harm: Harm, removals: int) -> list[np.ndarray]:
+def _unit_curves(spec: EncoderSpec, scores: Importance, trial: Trial, removals: int) -> list[np.ndarray]:
     """Fisher scores, scaled to what real cuts do: the refit repairs more of some kinds than of others."""
     usage, rankings = scores
-    harms = {name: np.zeros(1) for name in pruning.widths(spec.layers)}
+    curves = {name: np.zeros(1) for name in pruning.widths(spec.layers)}
     for kind in ("attention", "mlp"):
         gains = {name: ranking.gains for name, ranking in rankings.items() if name.endswith(kind)}
         if not gains:
             continue
 
         def tried(share: float, gains: dict[str, np.ndarray] = gains) -> tuple[float, dict[str, np.ndarray]]:
-            """The harm of removing this share of the units, and their gains."""
+            """The divergence from removing this share of the units, and their gains."""
             threshold = np.quantile(np.concatenate(list(gains.values())), share)
             counts = {name: max(1, int((gain > threshold).sum())) for name, gain in gains.items()}
-            return harm(pruning.with_units(spec, counts)), {
+            return trial(pruning.with_units(spec, counts)), {
                 name: gains[name][n:] for name, n in counts.items()
             }
 
@@ -130,12 +130,12 @@ def _unit_harms(spec: EncoderSpec, scores: Importance, harm: Harm, removals: int
         scale = measured / (sum(gone.sum() for gone in removed.values()) or measured)
         for name, gain in gains.items():
             worth = np.maximum(scale * gain, floor * gain.mean())
-            harms[name] = np.append(worth[::-1].cumsum()[::-1], 0)
-            harms[name][0] = np.inf
+            curves[name] = np.append(worth[::-1].cumsum()[::-1], 0)
+            curves[name][0] = np.inf
     # A gradient says little about a step as large as removing a sublayer, so the likeliest are tried.
     last = [name for name in usage if name.endswith("attention")][-1:]
     for name in sorted((name for name in usage if name not in last), key=lambda name: usage[name].whole)[
         :removals
     ]:
-        harms[name][0] = max(harm(pruning.with_units(spec, {name: 0})), harms[name][1])
-    return list(harms.values())
+        curves[name][0] = max(trial(pruning.with_units(spec, {name: 0})), curves[name][1])
+    return list(curves.values())

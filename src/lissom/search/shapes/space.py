@@ -1,4 +1,4 @@
-"""Every combination of the levers, with its expected time, size and harm."""
+"""Every combination of the levers, with its expected time, size and divergence."""
 
 import math
 from collections.abc import Collection, Iterable, Iterator
@@ -23,22 +23,22 @@ _PRICES = np.concatenate([[0], np.geomspace(1e-4, 0.008, 14), np.geomspace(0.01,
 _TILE = 64
 
 
-def compounded(harms: Iterable[np.ndarray]) -> np.ndarray:
-    """Of levers that are used together, from the harm of each alone."""
-    return np.asarray(sum(harm**constants.COMPOUNDING for harm in harms) ** (1 / constants.COMPOUNDING))
+def compounded(divergences: Iterable[np.ndarray]) -> np.ndarray:
+    """Of levers that are used together, from the divergence of each alone."""
+    return np.asarray(sum(one**constants.COMPOUNDING for one in divergences) ** (1 / constants.COMPOUNDING))
 
 
 class LeverWeights(NamedTuple):
-    """How much of each lever's harm is taken to outlast distillation, beside the others'."""
+    """How much of each lever's divergence is taken to outlast distillation, beside the others'."""
 
     resolution: float = 1
     tokens: float = 1
     heads: float = 1
     neurons: float = 1
 
-    def divergence(self, harms: np.ndarray) -> np.ndarray:
-        """Of levers that are used together, from the harm (..., 4) of each alone."""
-        resolution, tokens, heads, neurons = np.moveaxis(harms * self, -1, 0)
+    def divergence(self, by_lever: np.ndarray) -> np.ndarray:
+        """Of levers that are used together, from the divergence (..., 4) of each alone."""
+        resolution, tokens, heads, neurons = np.moveaxis(by_lever * self, -1, 0)
         return compounded((resolution, tokens, heads + neurons))
 
 
@@ -48,12 +48,12 @@ class Config:
 
     shape: Shape
     ms: float
-    harms: np.ndarray  # (4,) by lever, as in `LeverWeights`
+    by_lever: np.ndarray  # (4,) the divergence of each alone, as in `LeverWeights`
 
 
 @dataclass(frozen=True)
 class LeverModel:
-    """What each lever is expected to save and to harm, before any distillation."""
+    """What each lever is expected to save and to cost, before any distillation."""
 
     original: EncoderSpec
     sensitivity: Sensitivity
@@ -69,48 +69,49 @@ class SearchSpace:
     def __init__(self, model: LeverModel, parent: Shape, weights: LeverWeights) -> None:
         original, sensitivity = model.original, model.sensitivity
         most, everything = latency.units_of(parent.applied_to(original)), latency.units_of(original)
-        harms = [
-            harm * (weights.heads, weights.neurons)[place % 2] for place, harm in enumerate(sensitivity.units)
+        curves = [
+            curve * (weights.heads, weights.neurons)[place % 2]
+            for place, curve in enumerate(sensitivity.units)
         ]
-        prices = _PRICES * (sum(harm[len(harm) // 2] for harm in harms if len(harm) > 1) + 1e-30)
+        prices = _PRICES * (sum(curve[len(curve) // 2] for curve in curves if len(curve) > 1) + 1e-30)
         self._settings, rows = list(_settings(model, parent)), []
         cuttable = np.resize([name in model.levers for name in ("heads", "neurons")], len(most))
         for lowered, schedule in self._settings:
             spec = _spec(lowered, schedule, most)
             ms, parameters = model.time(spec), model.size(spec)
             cost_of = parameters if model.by_size else ms
-            units = np.where(cuttable, _allocate(harms, most, cost_of, prices / cost_of(everything)), most)
+            units = np.where(cuttable, _allocate(curves, most, cost_of, prices / cost_of(everything)), most)
             by_lever = np.zeros((len(prices), 4))
             by_lever[:, 0] = sensitivity.resolution(math.log(original.stem.patches / spec.stem.patches))
             if schedule.strength:
                 by_lever[:, 1] = sensitivity.tokens[schedule.method, schedule.stride](schedule.strength)
-            for place, (harm, counts) in enumerate(zip(sensitivity.units, units.T, strict=True)):
-                by_lever[:, 2 + place % 2] += harm[counts]
+            for place, (curve, counts) in enumerate(zip(sensitivity.units, units.T, strict=True)):
+                by_lever[:, 2 + place % 2] += curve[counts]
             # Other token counts need no new training; anything else does.
             pooled = [layer.pooled for layer in spec.layers] == [layer.pooled for layer in parent.layers]
             same = (units == most).all(1) & (spec.stem.grid == parent.grid and pooled)
             rows.append((units, ms(units), parameters(units), by_lever, same))
-        self._units, self.ms, self.parameters, self._harms, self.same_weights = map(
+        self._units, self.ms, self.parameters, self._by_lever, self.same_weights = map(
             np.concatenate, zip(*rows, strict=True)
         )
-        self.weights, self.divergence = weights, weights.divergence(self._harms)
+        self.weights, self.divergence = weights, weights.divergence(self._by_lever)
 
     def config(self, index: int) -> Config:
         shape = Shape.of(_spec(*self._settings[index // len(_PRICES)], self._units[index]))
-        return Config(shape, float(self.ms[index]), self._harms[index])
+        return Config(shape, float(self.ms[index]), self._by_lever[index])
 
 
 def _allocate(
-    harms: list[np.ndarray], most: np.ndarray, cost_of: latency.LinearCost, prices: np.ndarray
+    curves: list[np.ndarray], most: np.ndarray, cost_of: latency.LinearCost, prices: np.ndarray
 ) -> np.ndarray:
     """The units (prices, sublayers) that are worth their cost at each price."""
     kept = []
-    for harm, limit, each in zip(harms, most, cost_of.per_unit, strict=True):
-        step = _TILE if len(harm) > 6 * _TILE else 8 if len(harm) > 33 else 1
+    for curve, limit, each in zip(curves, most, cost_of.per_unit, strict=True):
+        step = _TILE if len(curve) > 6 * _TILE else 8 if len(curve) > 33 else 1
         # The largest comes first, so that a tie keeps more.
         counts = np.array([limit, *reversed(range(0, limit, step))])
         charges = prices[:, None] * (each * counts + cost_of.per_sublayer * (counts > 0))
-        kept.append(counts[(harm[counts] + charges).argmin(1)])
+        kept.append(counts[(curve[counts] + charges).argmin(1)])
     return np.stack(kept, axis=1)
 
 
@@ -123,7 +124,7 @@ def _settings(model: LeverModel, parent: Shape) -> Iterator[tuple[EncoderSpec, S
             yield lowered, Schedule()
             for style in model.sensitivity.tokens if "tokens" in levers else ():
                 if style[0] in methods(lowered):
-                    # Pooling does its harm however late it comes, so none is milder than the mildest tried.
+                    # Pooling costs as much however late it comes, so none is milder than the mildest tried.
                     least = model.sensitivity.tokens[style].strengths[0] if style[0] == "grid" else 0
                     strengths = _STRENGTHS[least <= _STRENGTHS].tolist()
                     yield from ((lowered, Schedule(strength, *style)) for strength in strengths)

@@ -1,6 +1,6 @@
 """Searches an encoder's shapes, by measured time against quality after distillation.
 
-1. Time a few shapes for a latency model, and measure the harm of each lever alone.
+1. Time a few shapes for a latency model, and measure the divergence of each lever alone.
 2. Briefly distil shapes of equal time that lean on different levers, and weigh the levers by how those did.
 3. In rounds: distil, measure, and move to the shape that the measurement says the budget allows.
 """
@@ -176,7 +176,7 @@ class Pruning(Strategy):
         for weights, config in trials.items():
             if best and evaluator.candidates_left < 4:
                 break
-            model, before = self._distilled(original, config, steps), float(even.divergence(config.harms))
+            model, before = self._distilled(original, config, steps), float(even.divergence(config.by_lever))
             with evaluator.traced("Comparing levers", divergence=constants.LASTING * before) as measured:
                 measured["divergence"] = divergence = evaluator.divergence(model, self.job.search)
             lasting[weights] = divergence / (before + 1e-12) + 1e-12
@@ -216,7 +216,7 @@ class Pruning(Strategy):
             evaluator.note("Shortened a round, since the last one learnt little")
             epochs = constants.TRIAL_EPOCHS
         model = self._distilled(parent, config, evaluator.affordable_steps(epochs, config.ms, seconds))
-        now, before = self._weights.divergence(np.stack([config.harms, observed.config.harms]))
+        now, before = self._weights.divergence(np.stack([config.by_lever, observed.config.by_lever]))
         expected = incumbent.divergence * float(now / (before + 1e-12))
         used = float(self._chooser.budget_used(self._weights, observed, now))
         advanced = self._measured(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from lissom.compress.compressor import Step
-from lissom.compress.graph_quantization import QuantizeGraph, layer_harms
+from lissom.compress.graph_quantization import QuantizeGraph, layer_divergences
 from lissom.compress.quantization import Quantize
 from lissom.errors import ModelError
 from lissom.models.model import Model
@@ -64,13 +64,13 @@ class Quantization(Strategy):
         yield QuantizeGraph()
         if self.evaluator.units_left < constants.LEAST_CUTTING_UNITS:
             return
-        with self.evaluator.traced("Finding the layers that int8 harms most"):
-            harms = layer_harms(self.evaluator.compressor, self.state.uncut.module)
-        order = np.argsort(harms, kind="stable")
+        with self.evaluator.traced("Finding the layers that are most sensitive to int8"):
+            each = layer_divergences(self.evaluator.compressor, self.state.uncut.module)
+        order = np.argsort(each, kind="stable")
         kept = (
-            np.count_nonzero(harms[order].cumsum() <= share * harms.sum())
-            for share in constants.INT8_HARM_SHARES
+            np.count_nonzero(each[order].cumsum() <= share * each.sum())
+            for share in constants.INT8_DIVERGENCE_SHARES
         )
         for count in dict.fromkeys(kept):
-            if 0 < count < len(harms) and self.evaluator.units_left > 1:
+            if 0 < count < len(each) and self.evaluator.units_left > 1:
                 yield QuantizeGraph(tuple(sorted(order[count:].tolist())))

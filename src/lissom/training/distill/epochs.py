@@ -131,11 +131,9 @@ class EpochTrainer:
 
     def _epoch(self, progress: Progress) -> bool:
         """False if the loss stopped being finite."""
-        number, started, total = (
-            len(progress.epochs) + 1,
-            time.monotonic(),
-            self.feed.step_count(self.batch_size),
-        )
+        number = len(progress.epochs) + 1
+        started = time.monotonic()
+        total = self.feed.step_count(self.batch_size)
         batches, resumed = self._batches(number - 1), progress.steps
         for _ in islice(batches, progress.steps):
             pass

@@ -127,10 +127,8 @@ def evaluate_exported(
     middle = steps[len(steps) // 2]
 
     def milliseconds(count: int) -> list[float]:
-        rows, sides = (
-            np.arange(count) % batch_size(middle.student),
-            (middle.teacher, middle.student, middle.student),
-        )
+        rows = np.arange(count) % batch_size(middle.student)
+        sides = (middle.teacher, middle.student, middle.student)
         batches = {
             at: on_device([{name: x[rows] for name, x in side.items()}], workload)
             for at, side in enumerate(sides)

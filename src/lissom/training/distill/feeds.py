@@ -136,11 +136,9 @@ class Decoded(Indexed):
         first, second = sides
         readers = [Reader(side, threads) for side in ([first] if first == second else [first, second])]
         labels = np.array([example.label for example in examples], object)
-        feed, rows, room = (
-            cls(np.arange(0), labels, [b""] * len(examples), seed, examples, readers),
-            [],
-            _MAX_BYTES_HELD,
-        )
+        feed = cls(np.arange(0), labels, [b""] * len(examples), seed, examples, readers)
+        rows = []
+        room = _MAX_BYTES_HELD
         feed.lengths = np.zeros(len(examples), int)
         for start in range(0, len(examples), _READ_AT_ONCE):
             # A reader hands back the labels of the rows that it keeps, so the rows stand in for them.

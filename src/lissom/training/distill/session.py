@@ -65,11 +65,9 @@ class Session:
     def run(
         self, checkpoint: Path | None, report: Callable[[Epoch, float], None], stopping: Callable[[], bool]
     ) -> Trained:
-        splits, config, first = (
-            self.splits,
-            self.config,
-            next(self.splits.select.steps(self.splits.batch_size)),
-        )
+        splits = self.splits
+        config = self.config
+        first = next(self.splits.select.steps(self.splits.batch_size))
         if not any(tensor.requires_grad for tensor in self.student.module.parameters()):
             raise ModelError(
                 "the student has no parameter that requires a gradient; unfreeze some, or give another"
@@ -81,16 +79,12 @@ class Session:
         student = replace(self._fitted(first, sample, task), signature=Signature(task), classes=self._classes)
         for model in (self.teacher, student):
             prefer_channels_last(model)
-        projected, scorer = (
-            self._projected(student, first),
-            Scorer(task, self._classes, bool(student.decoder), self.labelled),
-        )
+        projected = self._projected(student, first)
+        scorer = Scorer(task, self._classes, bool(student.decoder), self.labelled)
 
-        epochs, rate, temperature = (
-            config.epochs_for(student, splits.train.inputs),
-            config.rate_for(student),
-            config.temperature_for(student),
-        )
+        epochs = config.epochs_for(student, splits.train.inputs)
+        rate = config.rate_for(student)
+        temperature = config.temperature_for(student)
         terms = terms_for(task, temperature, config.label_weight, bool(config.pairs), sample.detach().float())
         steps = epochs * splits.train.step_count(splits.batch_size)
         optimiser_name, optimiser = config.optimiser_for(student)
