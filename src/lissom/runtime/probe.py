@@ -83,7 +83,3 @@ def inputs_from_seeds(seeds: torch.Tensor, takes: Preprocessing) -> Batch:
     scales = (noise[..., : 4 << level, : 4 << level].float() / 64 - 2 for level, noise in enumerate(seeds))
     layers = [torch.nn.functional.interpolate(noise, takes.size, mode="bilinear") for noise in scales]
     return {"pixel_values": torch.stack(layers).sum(0) / 2}
-
-
-def probe_inputs(takes: Preprocessing) -> Batch:
-    return inputs_from_seeds(probe_seeds(takes), takes)

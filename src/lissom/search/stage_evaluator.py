@@ -126,7 +126,8 @@ class StageEvaluator(Evaluator):
 
         Its `outputs` for the search split may be known already. If no runtime runs it rightly: ModelError.
         """
-        with self.traced(activity, describe_model(parent, self.job.module), **predicted or {}) as measured:
+        description = describe_model(Compressed(parent.module, (*parent.steps, *steps)), self.job.module)
+        with self.traced(activity, description, **predicted or {}) as measured:
             proposal = Proposal((self.apply(parent, *steps),))
             runtime, runner = self._select(proposal, runtimes) if runtimes else (self.runtime, None)
             candidate = self._measure(proposal, runtime, runner, outputs, None, measured)
