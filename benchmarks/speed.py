@@ -70,6 +70,8 @@ def cpu_contest(task: Task, slimmed: dict[str, Callable], size: int, cache: Path
     everyone = {ORIGINAL: on_tensors(task.model), **others, **ours}
     warming = batches(task, sample[:CALIBRATION_INPUTS], size)
     is_text = "input_ids" in warming[0]
+    for model in slimmed.values():
+        model.preload()
     for contender in everyone.values():
         # A runtime prepares once for each length of text that it meets, which a server would not go on
         # paying.
@@ -158,7 +160,7 @@ def measure(
     rows = {
         contender: [
             np.mean(times[contender])
-            if contender in ours and ours[contender].is_adaptive
+            if contender in ours and ours[contender].counts["escalated"] + ours[contender].is_adaptive
             else np.median(times[contender]),
             *np.percentile(times[contender], [25, 75]),
             *lost(task, outputs[contender], outputs[ORIGINAL]),
@@ -167,14 +169,13 @@ def measure(
     }
     table = pd.DataFrame(rows, ["ms", "ms_25", "ms_75", "score", "lost", "lost_2.5", "lost_97.5"]).T
     peer = table.drop([ORIGINAL, *ours]).query(f"lost <= {PEER_MAX_LOSS}")["ms"].idxmin()
-    print(
-        f"\n{name}: {json.loads((folder / 'summary.json').read_text())['description']}, on {slimmed.runtime}"
-    )
-    print(f"{made}; {len(task.inputs)} inputs timed")
+    summary = json.loads((folder / "summary.json").read_text())
+    print(f"\n{name}: {summary['description']}, on {slimmed.runtime}\n{summary['verdict']}")
+    print(f"{made}; {dict(slimmed.counts)}")
     print(table.to_string(float_format="{:.4g}".format))
     for title, model in ours.items():
         low, ratio, high = np.percentile(np.divide(times[peer], times[title]), [25, 50, 75])
-        if model.is_adaptive:
+        if model.is_adaptive or model.counts["escalated"]:
             # Its turns differ by their inputs, and a median would leave out the hard ones.
             ratio = table["ms"][peer] / table["ms"][title]
         print(f"{title} is {ratio:.2f}x as fast as {peer} (quartiles {low:.2f} to {high:.2f})", flush=True)

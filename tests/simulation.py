@@ -16,13 +16,15 @@ from lissom.metrics.tasks import metric_of
 from lissom.nn.work import Use, relative_work
 from lissom.runtime.backends import ONNX_RUNTIME
 from lissom.runtime.workload import Workload
+from lissom.search import certification
 from lissom.search.baseline import Baseline
-from lissom.search.budget import Request, StageBudget
 from lissom.search.evaluator import Clock
 from lissom.search.final_evaluation import first_passing
 from lissom.search.job import Job
-from lissom.search.levers import Levers
-from lissom.search.search import finalists, search
+from lissom.search.levers import CASCADE, Levers
+from lissom.search.request import Request
+from lissom.search.search import search
+from lissom.search.stage_budget import StageBudget
 from lissom.search.stage_evaluator import StageEvaluator
 from lissom.search.state import SearchState
 
@@ -72,7 +74,7 @@ def job_of(family):
     pool = Pool(
         model.preprocessing, [*range(len(labels))], [inputs[row % 32] for row in range(len(labels))], labels
     )
-    whole = Split(pool, logits, labels)
+    whole = Split(pool, logits, labels, np.arange(len(labels)))
     train, steering, check = (whole.subset(rows) for rows in np.arange(len(labels)).reshape(3, -1))
     teacher = Teacher(None, ONNX_RUNTIME, None)
     baseline = Baseline(None, UPSTREAM_MS, teacher, FLOAT_MS, ONNX_RUNTIME, seconds=10, inputs=len(labels))
@@ -96,13 +98,13 @@ def job_of(family):
 
 
 class SimulatedEvaluator(StageEvaluator):
-    """Its runners are the proposals themselves."""
+    """Its runners are the models themselves."""
 
-    def __init__(self, world, job, request, minutes):
+    def __init__(self, world, job, budget, minutes):
         self.world, self.now = world, 0.0
         self._noise = torch.randn(3 * INPUTS, CLASSES, generator=torch.Generator().manual_seed(1))
         self._noise[::CLASSES] *= math.sqrt(world.frail_class)
-        super().__init__(job, StageBudget.of(request, job), Clock(60 * minutes, lambda: self.now))
+        super().__init__(job, budget, Clock(60 * minutes, lambda: self.now))
 
     def ms_of(self, model):
         return self.world.ms(model.module.spec, self.job.module.spec)
@@ -136,7 +138,8 @@ class SimulatedEvaluator(StageEvaluator):
     def check(self, proposal):
         self.now += 8
         outputs, ms = self.answers(proposal, self.job.check)
-        quality, size = self.budget.assess(outputs, self.job.check), proposal.parameters / self.job.parameters
+        quality = self.budget.bounded([outputs], self.job.checks, proposal.exact)
+        size = proposal.parameters / self.job.parameters
         return SimpleNamespace(
             quality=quality, size=size, ms=ms, speedup=UPSTREAM_MS / ms / self.world.final_time, compute=None
         )
@@ -147,37 +150,33 @@ class SimulatedEvaluator(StageEvaluator):
             self.now, taken = self.now + 16 * (FLOAT_MS + 4 * self.ms_of(parent)) / 1000, taken + 1
         return Compressed(parent.module, (*parent.steps, replace(step, taken=taken)))
 
-    def _start(self, proposal, runtime):
+    def _start(self, model, runtime):
         self.now += 5
-        return proposal
+        return model
 
-    def _select(self, proposal, runtimes):
-        return runtimes[0], self._start(proposal, runtimes[0])
+    def _select(self, model, runtimes):
+        return runtimes[0], self._start(model, runtimes[0])
 
-    def _run(self, runner):
-        return self.answers(runner, self.job.search)[0]
-
-    def _mean_milliseconds(self, runner):
-        return self.answers(runner, self.job.search)[1]
+    def _run(self, runner, split):
+        return self.outputs(runner, split)
 
     def _milliseconds(self, runners):
-        return [self.ms_of(runner.models[0]) for runner in runners]
-
-    def _weakens_rare_class(self, runner):
-        return False
+        return [*map(self.ms_of, runners)]
 
 
-def simulate(world, levers=None, minutes=30, family="timm-vit", **budget):
-    """The search and the final evaluation."""
-    job, request = job_of(family), Request(**budget)
-    evaluator = SimulatedEvaluator(world, job, request, minutes)
+def simulate(world, levers=None, minutes=30, family="timm-vit", **options):
+    """The search, certification and the final evaluation."""
+    job, request = job_of(family), Request(**options)
     allowed = Levers.of(levers, False, False).for_model(job.original, request)
+    budget = StageBudget.of(request, job, CASCADE in allowed.chosen)
+    evaluator = SimulatedEvaluator(world, job, budget, minutes)
     state = SearchState(evaluator, allowed.chosen, allowed.named)
     search(state, [strategy(state) for strategy in allowed.strategies])
-    final, check, failures = first_passing(
-        finalists(state), evaluator.check, lambda one: one.describe(job.module), evaluator.budget, evaluator
+    choice = certification.choose(state)
+    final, check, _ = first_passing(
+        choice.proposals, evaluator.check, lambda one: one.describe(job.module), budget, evaluator
     )
     specs = [model.module.spec for model in final.models]
     return SimpleNamespace(
-        final=final, specs=specs, check=check, failures=failures, state=state, evaluator=evaluator
+        final=final, specs=specs, check=check, choice=choice, state=state, evaluator=evaluator
     )

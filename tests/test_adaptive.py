@@ -118,7 +118,7 @@ def test_the_chance_of_a_flip_is_recovered_from_a_sample():
     generator = torch.Generator().manual_seed(0)
     margins = 6 * torch.rand(4000, generator=generator)
     truth = (-1.5 * margins).sigmoid()
-    fitted = cascades.flip_chances(margins, torch.rand(4000, generator=generator) < truth)
+    fitted = cascades.flip_chances(margins.numpy(), (torch.rand(4000, generator=generator) < truth).numpy())
     np.testing.assert_allclose(fitted, truth, atol=0.04)
 
 
@@ -145,8 +145,10 @@ def test_the_commands_take_an_adaptive_folder(command, gated, escalating, toy, u
 
 def test_a_text_encoder_learns_gates():
     model, tokenizer = toys.upstream("bert").bert, toys.tokenizer()
-    result = lissom.slim(model, toys.sentences(300), tokenizer=tokenizer, compute=0.6, batch_size=64, **QUIET)
-    assert result.summary["adaptation"]["compute"] == pytest.approx(0.6, abs=0.03)
+    result = lissom.slim(
+        model, toys.sentences(300), tokenizer=tokenizer, compute=0.45, batch_size=64, **QUIET
+    )
+    assert result.summary["adaptation"]["compute"] == pytest.approx(0.45, abs=0.03)
     assert result.model.decisions("w1 w2 w3").table["tokens"].iloc[0] == 4
 
 

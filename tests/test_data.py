@@ -224,15 +224,16 @@ def test_samples_and_splits_are_even_on_sorted_unbalanced_data():
     strata = np.repeat([0, 1, 2, 3], [2000, 1000, 20, 1])
     counts = np.bincount(strata[splits.draw(strata, 313, seed=0)])
     assert counts.tolist() == [200, 100, 12, 1]
-    assigned = splits.assign(
-        strata, np.zeros(len(strata)), (splits.CHECK, splits.TRAIN, splits.SEARCH, splits.TRAIN), seed=0
-    )
-    assert np.bincount(assigned[strata == 2]).tolist() == [10, 5, 5]
+    assert [np.sum(strata[part] == 2) for part in splits.three_ways(strata, 0.25, 0.25, seed=0)] == [10, 5, 5]
 
 
 def test_every_split_gets_its_share_of_near_ties():
     ease = np.random.default_rng(0).random(1000)
-    assigned = splits.assign(
-        np.arange(1000), ease, (splits.CHECK, splits.TRAIN, splits.SEARCH, splits.TRAIN), seed=0
-    )
-    assert np.bincount(assigned[ease.argsort()[:40]]).tolist() == [20, 10, 10]
+    parts = splits.three_ways(np.zeros(1000), 0.2, 0.4, 0, ease)
+    assert [np.isin(ease.argsort()[:40], part).sum() for part in parts] == [16, 8, 16]
+
+
+def test_a_group_stays_in_one_split():
+    groups = np.random.default_rng(0).integers(50, size=1000)
+    parts = splits.three_ways(np.arange(1000) % 3, 0.2, 0.4, 0, None, groups)
+    assert [len(set(groups[part])) for part in parts] == [20, 10, 20] and sum(map(len, parts)) == 1000

@@ -10,6 +10,7 @@ import lissom
 from lissom.compress import pruning
 from lissom.compress.resolution import coarser_grids, with_grid
 from lissom.compress.token_reduction import without_unused
+from lissom.search import certification
 from lissom.search.shapes.chooser import Observation, reweighted
 from lissom.search.shapes.space import Config, LeverWeights
 
@@ -34,7 +35,7 @@ def test_where_only_resolution_is_cheap_it_finds_the_smallest_grid_that_fits():
     best, ms = fastest_within_budget(
         run, [with_grid(original, grid) for grid in coarser_grids(original.stem)]
     )
-    assert run.specs[0].stem.grid == best.stem.grid and run.specs[0].int8 and run.check.ms <= ms
+    assert run.specs[0].stem.grid <= best.stem.grid and run.specs[0].int8 and run.check.ms <= ms
 
 
 @pytest.mark.parametrize("family", ["timm-vit", "swin", "bert"])
@@ -47,20 +48,37 @@ def test_where_only_neurons_are_cheap_it_removes_as_many_as_fit(family):
         for share in np.linspace(0.05, 1, 20)
     ]
     assert run.check.ms <= 1.05 * fastest_within_budget(run, even)[1]
-    assert run.specs[0].stem == original.stem and run.check.quality.loss.value <= 1
+    assert run.specs[0].stem == original.stem and run.check.quality.bound <= 1
 
 
 def test_a_cascade_is_chosen_where_it_beats_every_single_model():
     world = World(resolution=1.2, neurons=3)
     alone, cascade = simulate(world, ONE_STAGE), simulate(world)
-    assert len(cascade.specs) == 2 and cascade.check.ms < 0.9 * alone.check.ms
-    assert cascade.check.quality.loss.value <= 1
+    assert len(cascade.specs) >= 2 and cascade.check.ms < 0.9 * alone.check.ms
+    assert cascade.check.quality.bound <= 1
+
+
+def test_a_higher_confidence_buys_less_speed():
+    usual, surer = (simulate(World(resolution=1.2, neurons=3), confidence=level) for level in (90, 99.5))
+    assert usual.check.ms < surer.check.ms and surer.check.quality.loss.value < usual.check.quality.loss.value
+
+
+def test_with_no_fallback_no_stage_is_the_original():
+    run = simulate(World(resolution=1.2, neurons=3), no_fallback=True)
+    assert run.final.is_cut and not any(model.is_original for model in run.final.models)
+
+
+def test_the_order_of_testing_owes_nothing_to_the_check():
+    def order(world):
+        return [(one.thresholds, one.ms) for one in certification.sequence(simulate(world).state)]
+
+    assert order(World(resolution=1.2, neurons=3)) == order(World(resolution=1.2, neurons=3, on_check=5))
 
 
 def test_only_the_named_levers_are_used():
     run = simulate(World(1, 0.01, 0.01, 3), "resolution,neurons,escalation")
-    assert len(run.specs) == 2
-    for spec in (model.module.spec for one in run.state.candidates for model in one.proposal.models):
+    assert len(run.specs) >= 2
+    for spec in (one.model.module.spec for one in run.state.candidates):
         assert not spec.int8 and all(
             (one.heads, one.tokens or 0, one.pooled) == (4, 0, False) for one in spec.layers
         )
@@ -85,7 +103,7 @@ def test_a_model_that_is_too_slow_once_it_is_saved_is_rejected(budget):
 @pytest.mark.parametrize("minutes", [1.5, 3, 6, 12])
 def test_the_minutes_are_kept(minutes):
     run = simulate(World(resolution=1.2, neurons=3), minutes=minutes)
-    assert run.evaluator.now <= 60 * minutes and run.specs[-1].int8
+    assert run.evaluator.now <= 60 * minutes and run.specs[0].int8
     assert run.final.is_cut or minutes < 3
 
 
@@ -101,14 +119,14 @@ def test_a_protected_class_is_held_to_the_budget_itself():
 
 def test_when_every_cut_fails_the_final_check_the_result_is_plain_int8():
     run = simulate(World(resolution=0.35, on_check=100))
-    assert len(run.failures) >= 1 and all(proposal.is_cut for proposal, _ in run.failures)
+    assert run.choice.certified.failure[0].proposal.is_cut
     assert not run.final.is_cut and run.specs[0].int8
 
 
 def test_int8_that_was_forecast_to_fail_still_gets_the_final_check():
     run = simulate(World(int8=0.12), "int8", max_drop=0.5)
-    (int8,) = (one for one in run.state.candidates if one.proposal.models[0].module.spec.int8)
-    assert int8.budget_used > 1 and run.final is int8.proposal
+    (int8,) = (one for one in run.state.candidates if one.model.module.spec.int8)
+    assert int8.budget_used > 1 and run.final.models == (int8.model,)
 
 
 @pytest.mark.parametrize("world", [World(int8=9), World(int8_time=1.2)], ids=["harmful", "slow"])

@@ -119,6 +119,12 @@ def slim(
     min_agreement: Annotated[
         float | None, _option("Budget", "Percent of answers to keep. Default: 95.")
     ] = None,
+    confidence: Annotated[
+        float | None, _option("Budget", "With which the budget holds, in percent. Default: 90.")
+    ] = None,
+    no_fallback: Annotated[
+        bool, _option("Budget", "Leave the original out of the folder.", "--no-fallback")
+    ] = False,
     speedup: Annotated[
         float | None, _option("Budget", "The best model this much faster than PyTorch.")
     ] = None,
@@ -369,12 +375,18 @@ def run(
     with _keywords(context) as keywords:
         from lissom.api.run import run_in_parts
 
-        rows = truncated = failed = 0
+        rows = truncated = unfamiliar = failed = 0
         for part in run_in_parts(
             keywords.pop("model"), *keywords.pop("inputs"), terminal=sys.stdout.buffer, **keywords
         ):
             rows, failed = rows + len(part), failed + part["error"].count()
             truncated += part["truncated"].eq(True).sum() if "truncated" in part else 0
+            unfamiliar += part["unfamiliar"].eq(True).sum() if "unfamiliar" in part else 0
+        if unfamiliar:
+            print(
+                f"lissom: {unfamiliar} of {rows} inputs are unlike the data that it was slimmed on",
+                file=sys.stderr,
+            )
         if truncated:
             print(f"lissom: {truncated} of {rows} inputs were truncated", file=sys.stderr)
         if failed:

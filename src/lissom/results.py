@@ -9,7 +9,14 @@ from lissom.errors import some
 
 Task = Literal["classes", "multi-label", "regression", "embedding", "tokens"]
 Measure = Literal[
-    "accuracy", "neighbour accuracy", "agreement", "equal label sets", "correlation", "cosine", "recall"
+    "accuracy",
+    "neighbour accuracy",
+    "agreement",
+    "equal label sets",
+    "correlation",
+    "cosine",
+    "recall",
+    "neighbours kept",
 ]
 
 
@@ -44,9 +51,14 @@ class Quality:
     agreement: Estimate  # by `agreement_measure`, which needs no labels
     agreement_measure: Measure
     classes: list[ClassScore]
-    recall: Estimate | None = (
-        None  # of an embedder: the original's ten nearest vectors that a new query finds
-    )
+    # Of an embedder: the original's ten nearest vectors that a new query finds; and its neighbours kept.
+    recall: Estimate | None = None
+    neighbours: Estimate | None = None
+    # From the final check of `slim`. With that percent of `confidence`, the true loss is within `bound`.
+    bound: float | None = None
+    confidence: float | None = None
+    groups: int | None = None  # the independent inputs, where near-duplicates count as one
+    unlabelled_bound: float | None = None  # by labels, the same bound on the measure that needs none
 
     @property
     def by_labels(self) -> bool:
@@ -87,6 +99,17 @@ class Adaptation:
     compute: float | None  # the mean share of the original's multiply-adds, if it is an encoder
     escalated: float | None  # percent
     efforts: list[Effort]
+
+
+@dataclass(frozen=True)
+class StageShare:
+    """One stage, on the inputs of the final check. Shares are in percent."""
+
+    description: str
+    parameters: int
+    reached: float
+    answered: float
+    time: float
 
 
 @dataclass(frozen=True)
@@ -233,8 +256,13 @@ class EncoderSummary(Summary):
     task: Task
     text: bool
     goal: str
+    verdict: str
+    limits: list[str]  # what held the speed back, and what more would probably buy
     description: str
     speed: Speed
+    stages: list[StageShare]
+    unfamiliar: float | None  # the percent of the final check that counted as unlike the data
+    altered: bool  # whether the budget was also checked on altered copies, since the original knew the data
     parameters: tuple[int, int]
     unchecked_classes: list[str]
     levers_not_applicable: dict[str, str]  # what each needs
@@ -267,6 +295,8 @@ class Perplexity:
     loss: Estimate  # the rise in perplexity, in percent
     divergence: float  # KL, in nats a token
     measure: str = "perplexity"
+    bound: float | None = None  # on the true rise, with this confidence
+    confidence: float | None = None
 
 
 @dataclass(frozen=True)
@@ -315,6 +345,7 @@ class LanguageSummary(Summary):
 
     quality: Perplexity
     goal: str
+    verdict: str
     description: str
     speed: LanguageSpeed
     parameters: tuple[int, int]

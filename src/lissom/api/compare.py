@@ -19,6 +19,7 @@ from lissom.data.pool import Reader, nothing_readable
 from lissom.data.sources import Example, TableOptions, source_for
 from lissom.errors import ModelError, OptionError, some
 from lissom.metrics.classification import assess_answers
+from lissom.metrics.metric import Truth
 from lissom.metrics.tasks import metric_of
 from lissom.models.adapted import Adapted
 from lissom.report import pages, text
@@ -126,10 +127,15 @@ def compare(
     else:
         tensors = [*map(torch.from_numpy, outputs)]
         metric = metric_of(task, tensors[0], labels, classes.names)
-        scores = [metric.assess(own, tensors[0], truth) for own in tensors]
+        scores = [metric.assess(own, Truth(tensors[0], truth)) for own in tensors]
 
     good = [example for example, ok in zip(examples, readable, strict=True) if ok]
     table = pd.DataFrame({"model": names, "inputs": len(good)}).join(_qualities(scores))
+    if any(model.source.detector for model in loaded):
+        table["unfamiliar"] = [
+            one.unfamiliar if model.source.detector else np.nan
+            for one, model in zip(passes, loaded, strict=True)
+        ]
     table = table.join(_speeds(loaded, good, workload))
     by_class = pd.DataFrame({"class": row.name, "inputs": row.inputs} for row in scores[0].classes)
     for name, score in zip(names, scores, strict=True):
@@ -173,7 +179,7 @@ class _Pass:
         eligible = np.flatnonzero(np.ones(len(places)) if allowed is None else np.isin(places, allowed))
         if decides and not (places[eligible] >= 0).any():
             raise ModelError(f"{name} has none of the first model's classes; name them alike with --labels")
-        self.readable, self.truncated = np.zeros(len(examples), bool), 0
+        self.readable, self.truncated, self.unfamiliar = np.zeros(len(examples), bool), 0, 0
         self.unreadable: dict[str, str] = {}
         self.outputs = (
             np.zeros(len(examples), int)
@@ -187,6 +193,7 @@ class _Pass:
                 )
                 self.readable[row] = True
                 self.truncated += answer.truncated
+                self.unfamiliar += answer.unfamiliar
             else:
                 self.unreadable[examples[row].name] = str(answer)
 
@@ -199,7 +206,9 @@ def _qualities(scores: list[Quality]) -> pd.DataFrame:
             loss = Estimate(0.0, 0.0, 0.0) if score is scores[0] else score.loss
             row = {"accuracy": score.score, "lost": loss.value, "lost_low": loss.low, "lost_high": loss.high}
         row[score.agreement_measure.replace(" ", "_")] = score.agreement.value
-        rows.append(row | ({"recall_at_10": score.recall.value} if score.recall else {}))
+        if score.recall and score.neighbours:
+            row |= {"recall_at_10": score.recall.value, "neighbours_kept": score.neighbours.value}
+        rows.append(row)
     return pd.DataFrame(rows)
 
 
@@ -212,11 +221,12 @@ def _speeds(models: Sequence[ServedModel], examples: list[Example], workload: Wo
     runners: dict[object, Runner] = {index: model.runner for index, model in enumerate(models)}
     batches: dict[object, list[Batch]] = {}
     sweeps: dict[object, list[Batch]] = {}
+    varies = [model.is_adaptive or bool(model.counts["escalated"]) for model in models]
     for index, model in enumerate(models):
-        own = sample if model.is_adaptive else sample[: turns * workload.batch_size]
+        own = sample if varies[index] else sample[: turns * workload.batch_size]
         pool = Reader(model.preprocessing, workload.threads).read(own, np.zeros(len(own)))
         batches[index] = timing_batches(pool, workload)
-        sweeps |= {index: batches[index]} if model.is_adaptive else {}
+        sweeps |= {index: batches[index]} if varies[index] else {}
     if not first.is_adaptive and (engines := {model.engine for model in models} - {first.engine}):
         from lissom.models.loading import compressible
 

@@ -140,7 +140,7 @@ def _at_effort(runner: Runner, effort: float | None) -> Runner:
         return runner
     if not effort >= 0:
         raise OptionError(f"--effort must be 0 or more, not {effort:g}")
-    if not isinstance(runner, Cascade):
+    if not (isinstance(runner, Cascade) and any(runner.thresholds)):
         raise OptionError(
             "--effort is for a model that escalates, and this one has one stage; drop the option"
         )
@@ -212,7 +212,7 @@ def _restarted(
     started, _ = start_saved(
         model.saved, tuning, path, workload.batch_size, workload.threads, workload.device, runtime
     )
-    effort = model.runner.effort if isinstance(model.runner, Cascade) else None
+    effort = model.cascade.effort if any(model.cascade.thresholds) else None
     return ServedModel(
         model.source, _at_effort(started.runner, effort), started.engine, workload, model.saved
     )

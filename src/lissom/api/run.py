@@ -107,16 +107,16 @@ def _answered(
     for start in range(0, len(examples), size):
         names = [example.name for example in examples[start : start + size]]
         outputs = np.full((len(names), *model.output_shape), np.nan, np.float32)
-        errors, truncated = dict[int, str](), np.zeros(len(names), bool)
+        errors, (truncated, unfamiliar) = dict[int, str](), np.zeros((2, len(names)), bool)
         for row, answer in enumerate(islice(answers, size)):
             if isinstance(answer, Answer):
-                outputs[row], truncated[row] = answer
+                outputs[row], truncated[row], unfamiliar[row] = answer
             else:
                 errors[row] = str(answer)
         columns = _columns(model.task, outputs, model.labels, top)
-        table = pd.DataFrame(
-            columns | {"truncated": truncated} if model.is_text else columns, range(len(names))
-        )
+        columns |= {"truncated": truncated} if model.is_text else {}
+        columns |= {"unfamiliar": unfamiliar} if model.source.detector else {}
+        table = pd.DataFrame(columns, range(len(names)))
         table = table.drop(list(errors)).reindex(table.index)
         table.insert(0, "input", names)
         yield table.assign(error=pd.Series(errors, dtype="str")), outputs

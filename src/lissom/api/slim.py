@@ -30,7 +30,7 @@ from lissom.runtime import folder
 from lissom.runtime.interrupts import Interrupts
 from lissom.runtime.workload import Workload, torch_threads
 from lissom.search import ablation
-from lissom.search.budget import DecoderBudget, Request, StageBudget
+from lissom.search.budget import DecoderBudget
 from lissom.search.decoder.evaluator import DecoderEvaluator, DecoderPlan
 from lissom.search.decoder.pipeline import DecoderRun
 from lissom.search.evaluator import Clock
@@ -38,6 +38,7 @@ from lissom.search.job import Job, prepare
 from lissom.search.levers import Levers
 from lissom.search.pipeline import StageRun
 from lissom.search.plan import Plan, read_plan
+from lissom.search.request import DEFAULT_CONFIDENCE, Request
 from lissom.search.stage_check import StageCheck
 from lissom.training.processes import joined
 
@@ -57,6 +58,8 @@ def slim(
     out: PathLike | None = None,
     max_drop: float | None = None,
     min_agreement: float | None = None,
+    confidence: float = DEFAULT_CONFIDENCE,
+    no_fallback: bool = False,
     speedup: float | None = None,
     size: float | None = None,
     compute: float | None = None,
@@ -87,14 +90,17 @@ def slim(
     """The fastest version of `model` that stays within a quality budget on `data`.
 
     The budget is `max_drop` points of accuracy (1 by default) or, without labels, `min_agreement` percent
-    of answers unchanged (95). `speedup` or `size` asks for the best quality that reaches that instead, and
-    `compute` for gates that use that share of the multiply-adds. `adaptive` adds gates to the search, and
-    `levers` names all that it may use.
+    of answers unchanged (95), and it holds with `confidence` percent. Inputs that are unlike `data` go to the
+    original, unless `no_fallback` leaves that out. `speedup` or `size` asks for the best quality that reaches
+    that instead, and `compute` for gates that use that share of the multiply-adds. `adaptive` adds gates to
+    the search, and `levers` names all that it may use.
     For a causal language model `max_drop` is the rise in perplexity, in percent (10). The result is a
     `ModelResult`. `overrides` are as for `load`; docs/slimming.md describes every option.
     """
     protected = [protect] if isinstance(protect, str) else list(protect or ())
-    request = Request(max_drop, min_agreement, speedup, size, protected, keep_index, compute)
+    request = Request(
+        max_drop, min_agreement, speedup, size, protected, keep_index, compute, confidence, no_fallback
+    )
     allowed, workload = Levers.of(levers, adaptive, bool(compute)), Workload.of(batch_size, threads, device)
     minutes = allowed.default_minutes if minutes is None else minutes
     if not 0 < minutes < math.inf or (limit is not None and limit < 1) or (seed or 0) < 0:
@@ -114,6 +120,7 @@ def slim(
             "protect": protected,
             "keep_index": keep_index,
             "compute": compute,
+            "no_fallback": no_fallback,
         }
         refuse_given(
             "a language model",
@@ -164,7 +171,7 @@ def slim(
             examples,
             set_aside,
             only_classes=only_classes,
-            keep_index=keep_index,
+            request=request,
             limit=limit,
             seed=own_seed,
             workload=own_workload,
@@ -173,7 +180,7 @@ def slim(
             teacher_runtime=replayed.teacher if replayed else None,
         )
         job = replace(job, processes=processes)
-        run = StageRun(job, StageBudget.of(request, job), usable, replayed, clock)
+        run = StageRun(job, request, usable, replayed, clock)
 
         def finish(place: Path) -> ModelResult:
             summary, check = run.finish(place, options, lambda: bool(interrupts.received))
@@ -226,7 +233,7 @@ def _on_cpu(workload: Workload, asked: str | None) -> Workload:
 
 
 def _pictures(job: Job, check: StageCheck) -> pages.Pictures | None:
-    pool, model, views = job.check.pool, check.model.source.module, []
+    pool, model, views = job.check.pool, check.models[check.main_stage].module, []
     if not isinstance(photos := pool.preprocessing, ImagePreprocessing):
         return None
     if isinstance(model, Encoder) and isinstance(stem := model.spec.stem, PatchSpec):

@@ -14,10 +14,10 @@ from lissom.data import splits
 from lissom.data.batch import Batch
 from lissom.data.pool import Pool
 from lissom.data.texts import TextPreprocessing
-from lissom.metrics.metric import Metric
+from lissom.metrics.metric import Metric, Truth
 from lissom.models.importance import FisherSample
 from lissom.nn import Encoder
-from lissom.runtime.backends import Program, Runner, Runtime, run_all
+from lissom.runtime.backends import Program, Runner, Runtime, run_pool
 from lissom.runtime.graph import body_and_head
 from lissom.runtime.workload import Workload, has_fast_bf16, return_free_memory
 from lissom.training.processes import ONE_PROCESS, ProcessGroup
@@ -32,10 +32,15 @@ _USUAL_TOKENS, _USUAL_WIDTH = 200, 384
 class Split:
     pool: Pool
     outputs: Tensor  # (N, ...) the original's
-    strata: np.ndarray  # (N,) each input's label or, if it has none, a group apart from the labels
+    strata: np.ndarray  # (N,) each input's label or, if it has none, a number apart from the labels
+    groups: np.ndarray  # (N,) one number for all near-duplicates
+
+    @property
+    def truth(self) -> Truth:
+        return Truth(self.outputs, self.pool.labels, self.groups)
 
     def subset(self, rows: np.ndarray) -> "Split":
-        return Split(self.pool.subset(rows), self.outputs[rows], self.strata[rows])
+        return Split(self.pool.subset(rows), self.outputs[rows], self.strata[rows], self.groups[rows])
 
     def sample(self, inputs: int | None, seed: int) -> "Split":
         """A stratified one, so ordered that every prefix is stratified too."""
@@ -102,6 +107,11 @@ class Compressed:
     @property
     def is_cut(self) -> bool:
         return any(step.cuts for step in self.steps)
+
+    @property
+    def is_original(self) -> bool:
+        """Whether it owes nothing to the user's data, and changes no output."""
+        return not any(step.cuts or step.calibrates for step in self.steps)
 
     @property
     def encoder(self) -> Encoder:
@@ -183,8 +193,12 @@ class Compressor:
     @torch.no_grad()
     def outputs(self, module: nn.Module, pool: Pool) -> Tensor:
         """(N, ...), straight from PyTorch, with no export to wait for."""
-        batches = pool.batches(16 * self.inputs_per_photo, self.workload.device)
-        return run_all(lambda batch: self.forward(module, batch), batches)
+        device = self.workload.device
+        return run_pool(
+            lambda batch: self.forward(module, {name: x.to(device) for name, x in batch.items()}),
+            pool,
+            16 * self.inputs_per_photo,
+        )
 
     def divergence(self, module: nn.Module, inputs: int) -> float:
         """From the original, on a few of the training inputs."""

@@ -5,6 +5,8 @@ import torch
 from torch.nn.functional import interpolate
 
 from lissom.data.batch import Batch
+from lissom.data.pool import Preprocessing
+from lissom.data.texts import TextPreprocessing
 
 _SMALLEST_AREA = 0.7
 
@@ -16,6 +18,23 @@ def augment(batch: Batch, random: np.random.Generator, smallest_area: float = _S
         if "input_ids" in batch
         else _reframed(batch["pixel_values"], random, smallest_area)
     )
+
+
+def degraded(
+    item: np.ndarray, takes: Preprocessing, strength: float, random: np.random.Generator
+) -> np.ndarray:
+    """A prepared input that has lost about this share of its tokens, of each side, or of its values."""
+    if isinstance(takes, TextPreprocessing):
+        kept = random.random(len(item)) >= strength
+        kept[[0, int(random.integers(len(item))), -1]] = True
+        return item[kept]
+    if item.ndim != 3 or item.dtype == np.int64:
+        return np.where(
+            random.random(item.shape) < strength, random.permutation(item.ravel()).reshape(item.shape), item
+        )
+    area = (1 - strength) ** 2
+    view = _reframed(torch.from_numpy(item[None].astype(np.float32)), random, area, area)["pixel_values"][0]
+    return (view.round() if item.dtype == np.uint8 else view).numpy().astype(item.dtype)
 
 
 def _reworded(batch: Batch, random: np.random.Generator) -> Batch:
@@ -42,13 +61,17 @@ def _reworded(batch: Batch, random: np.random.Generator) -> Batch:
     }
 
 
-def _reframed(images: torch.Tensor, random: np.random.Generator, smallest_area: float) -> Batch:
+def _reframed(
+    images: torch.Tensor, random: np.random.Generator, smallest_area: float, largest_area: float = 1
+) -> Batch:
     """Crops and mirrors (B, C, H, W)."""
     views = []
     for image in images:
         size = np.array(image.shape[1:])
         stretch = np.exp(random.uniform(-0.1, 0.1) * np.array([1, -1]))
-        high, wide = np.clip(size * np.sqrt(random.uniform(smallest_area, 1)) * stretch, 1, size).astype(int)
+        high, wide = np.clip(
+            size * np.sqrt(random.uniform(smallest_area, largest_area)) * stretch, 1, size
+        ).astype(int)
         top, left = random.integers(size - (high, wide) + 1)
         view = interpolate(
             image[None, :, top : top + high, left : left + wide], image.shape[1:], mode="bilinear"

@@ -11,6 +11,24 @@ def batch_size(batch: Batch) -> int:
     return len(next(iter(batch.values())))
 
 
+def lengths_of(batch: Batch) -> np.ndarray:
+    """(B,) the tokens of each text, or zeros."""
+    if "attention_mask" not in batch:
+        return np.zeros(batch_size(batch), int)
+    return (batch["attention_mask"].numpy(force=True) > 0).sum(1)
+
+
+def rows_of(batch: Batch, rows: np.ndarray) -> Batch:
+    """These ascending rows, without padding that only the others needed."""
+    if len(rows) == batch_size(batch):
+        return batch
+    part = {name: x[torch.from_numpy(rows).to(x.device)] for name, x in batch.items()}
+    if "attention_mask" not in part:
+        return part
+    used = int(part["attention_mask"].any(0).nonzero().max()) + 1
+    return {name: x[:, :used] for name, x in part.items()}
+
+
 def unpadded(ids: np.ndarray) -> Batch:
     """Texts (B, L) that are all of one length."""
     tensor = torch.from_numpy(ids).long()

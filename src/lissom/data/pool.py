@@ -81,6 +81,13 @@ class Pool:
         batch = self.preprocessing.collate([self.inputs[row] for row in rows])
         return {name: tensor.to(device) for name, tensor in batch.items()}
 
+    @property
+    def lengths(self) -> np.ndarray | None:
+        """Of texts, the tokens (N,) that the model reads."""
+        if not isinstance(self.preprocessing, TextPreprocessing):
+            return None
+        return np.minimum([len(ids) for ids in self.inputs], self.preprocessing.max_length)
+
     def batches(self, size: int, device: torch.device | str = "cpu") -> Iterator[Batch]:
         for start in range(0, len(self), size):
             yield self.batch(range(start, min(start + size, len(self))), device)

@@ -4,8 +4,6 @@ from collections.abc import Hashable, Iterable
 
 import numpy as np
 
-TRAIN, SEARCH, CHECK = range(3)
-
 # A sample holds this many of each class, where it can: three or more for the final check.
 _CLASS_FLOOR = 12
 
@@ -30,36 +28,28 @@ def draw(strata: np.ndarray, limit: int | None, seed: int) -> np.ndarray:
     return shuffled[np.argsort(urgency, kind="stable")[:count]]
 
 
-def assign(strata: np.ndarray, ease: np.ndarray, pattern: tuple[int, ...], seed: int) -> np.ndarray:
-    """The split (N,) of each input. Each stratum is dealt out by `pattern`, in order of `ease` (N,).
-
-    Near-ties decide most changed answers, so every split gets its share of them.
-    """
-    random, splits = np.random.default_rng(seed), np.empty(len(strata), np.int64)
-    _, groups, sizes = np.unique(strata, return_inverse=True, return_counts=True)
-    # Strata too small to go round are dealt together.
-    groups = np.where(sizes[groups] < len(pattern), -1, groups)
-    for group in np.unique(groups):
-        members = random.permutation(np.flatnonzero(groups == group))
-        hands = random.permuted(np.tile(pattern, (len(members) // len(pattern) + 1, 1)), axis=1)
-        splits[members[np.argsort(ease[members], kind="stable")]] = hands.flatten()[: len(members)]
-    return splits
-
-
 def three_ways(
-    strata: np.ndarray, period: int, needs_check: bool, seed: int, ease: np.ndarray | None = None
+    strata: np.ndarray,
+    search: float,
+    check: float,
+    seed: int,
+    ease: np.ndarray | None = None,
+    groups: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The rows for training, for the search and for the final check. The last two each get one in `period`.
+    """The rows for training, for the search and for the final check. The last two get these shares.
 
-    If the user has set inputs aside for the check, it gets none of these.
+    Each of the `groups` (N,) stays whole. A systematic sample in order of `strata` and `ease` (N,) gives
+    every split its share of each class, and of the near-ties that decide most changed answers.
     """
-    pattern = (*[CHECK] * needs_check, TRAIN, SEARCH, *[TRAIN] * (period - 3))
-    assigned = assign(strata, np.zeros(len(strata)) if ease is None else ease, pattern, seed)
-    return (
-        np.flatnonzero(assigned == TRAIN),
-        np.flatnonzero(assigned == SEARCH),
-        np.flatnonzero(assigned == CHECK),
-    )
+    random, groups = np.random.default_rng(seed), np.arange(len(strata)) if groups is None else groups
+    left = random.permutation(np.unique(groups, return_index=True)[1])
+    left = left[np.lexsort([strata[left]] if ease is None else [ease[left], strata[left]])]
+    parts: list[np.ndarray] = []
+    for share in (check, search / (1 - check)):
+        taken = np.diff(np.floor(np.arange(len(left) + 1) * share + random.random())) > 0
+        parts, left = [left[taken], *parts], left[~taken]
+    train, steering, final = (np.flatnonzero(np.isin(groups, groups[rows])) for rows in (left, *parts))
+    return train, steering, final
 
 
 def balanced_weights(strata: np.ndarray) -> np.ndarray:

@@ -133,6 +133,9 @@ class TextPreprocessing:
             reached = max(reached, end)
         return pieces
 
+    def decoded(self, ids: np.ndarray) -> str:
+        return self._tokenizer.decode(ids.tolist())
+
     def spelt(self, token: int) -> str:
         """One token alone; its number if there is no tokenizer, or it is only part of a character."""
         text = self._tokenizer.decode([token], skip_special_tokens=False) if self.tokenizer else ""

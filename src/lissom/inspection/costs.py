@@ -13,7 +13,7 @@ from lissom.runtime.stage_use import Decided
 
 def _layer_rows(decided: Decided, rows: np.ndarray, prefix: int) -> list[pd.DataFrame]:
     tables = []
-    for stage, passage in enumerate(decided.passages):
+    for passage in decided.passages:
         use, (inputs, depth) = passage.use, passage.use.heads.shape
         columns = {
             "block": (use.heads > 0) | (use.mlp > 0),
@@ -24,7 +24,7 @@ def _layer_rows(decided: Decided, rows: np.ndarray, prefix: int) -> list[pd.Data
         }
         places = {
             "row": rows[passage.rows.numpy()].repeat(depth),
-            "stage": stage,
+            "stage": passage.stage,
             "layer": np.tile(range(depth), inputs),
         }
         tables.append(pd.DataFrame(places | {name: x.flatten().numpy() for name, x in columns.items()}))

@@ -9,14 +9,13 @@ from torch import Tensor
 
 from lissom.metrics import intervals
 from lissom.metrics.divergences import binary_kl_divergence, kl_divergence
-from lissom.metrics.guards import SATURATED
 from lissom.metrics.margins import margin
-from lissom.metrics.metric import Difference, Forecast, Metric, noise_like
+from lissom.metrics.metric import Difference, Forecast, Metric, Truth, noise_like
 from lissom.results import ClassScore, Quality
 
 # The share of changed answers that is a net loss of accuracy, by the original's accuracy: the more it gets
 # right, the fewer changes can be gains. It counts for as much as _PRIOR_CHANGES observed changes.
-_NET_LOSS = ([85, 97.5, SATURATED], [0.25, 0.6, 1])
+_NET_LOSS = ([85, 97.5, 99], [0.25, 0.6, 1])
 _PRIOR_CHANGES = 20
 # The share of clear answers that may lose half of their margin.
 _MOST_FADED = 0.03
@@ -41,6 +40,13 @@ def assess_answers(
         agreement_measure="agreement",
         classes=[ClassScore(names[c], *(int(count[c]) for count in counts)) for c in np.unique(truth)],
     )
+
+
+def answer_losses(answers: np.ndarray, original: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
+    """(N,) 1 for a lost answer, and -1 for a gained one. Without labels, a change is a loss."""
+    if labels is None:
+        return (answers != original).astype(float)
+    return np.where(labels >= 0, (original == labels).astype(float) - (answers == labels), np.nan)
 
 
 def _margins(logits: Tensor, classes: Tensor | None = None) -> Tensor:
@@ -75,11 +81,15 @@ class Classifier(Metric):
         direction = direction - shares * direction.sum(1, keepdim=True)
         return (direction * outputs).sum() / self._temperature / math.sqrt(2)
 
-    def assess(self, outputs: Tensor, original: Tensor, labels: np.ndarray | None) -> Quality:
-        return assess_answers(self.groups(outputs), self.groups(original), labels, self.names)
+    def assess(self, outputs: Tensor, truth: Truth) -> Quality:
+        return assess_answers(self.strata(outputs), self.strata(truth.original), truth.labels, self.names)
 
-    def forecast(self, outputs: Tensor, original: Tensor, labels: np.ndarray | None) -> Forecast:
+    def losses(self, outputs: Tensor, truth: Truth) -> np.ndarray:
+        return answer_losses(self.strata(outputs), self.strata(truth.original), truth.labels)
+
+    def forecast(self, outputs: Tensor, truth: Truth) -> Forecast:
         """Each decision is blurred, so that near misses count in part and no one input swings it."""
+        original, labels, _ = truth
         # A model that is only less sure of itself changes no answer.
         outputs = (
             outputs * (_margins(original).quantile(0.2) + 1e-9) / (_margins(outputs).quantile(0.2) + 1e-9)
@@ -100,7 +110,7 @@ class Classifier(Metric):
         )
         return Forecast(share * changed, 100 * changed)
 
-    def groups(self, original: Tensor) -> np.ndarray:
+    def strata(self, original: Tensor) -> np.ndarray:
         return original.argmax(1).numpy()
 
     def ease(self, original: Tensor) -> np.ndarray:
@@ -114,7 +124,7 @@ class Classifier(Metric):
         return bool((after < before / 2)[clear].sum() > _MOST_FADED * clear.sum())
 
     def differences(self, outputs: Tensor, original: Tensor) -> list[Difference]:
-        now, before = self.groups(outputs), self.groups(original)
+        now, before = self.strata(outputs), self.strata(original)
         return [
             Difference(int(row), self.names[before[row]], self.names[now[row]])
             for row in np.flatnonzero(now != before)
@@ -139,21 +149,24 @@ class MultiLabel(Metric):
             (shares * (1 - shares) / 2).sqrt() * noise_like(shares, generator) * outputs
         ).sum() / self._temperature
 
-    def assess(self, outputs: Tensor, original: Tensor, labels: np.ndarray | None) -> Quality:
-        now, before = (outputs > 0).numpy(), (original > 0).numpy()
+    def assess(self, outputs: Tensor, truth: Truth) -> Quality:
+        now, before = (outputs > 0).numpy(), (truth.original > 0).numpy()
         counts = zip(self.names, before.sum(0).tolist(), (now & before).sum(0).tolist(), strict=True)
         classes = [ClassScore(name, given, given, kept) for name, given, kept in counts if given]
         return self._unlabelled(intervals.proportion((now == before).all(1)), len(now), classes)
 
-    def forecast(self, outputs: Tensor, original: Tensor, labels: np.ndarray | None) -> Forecast:
-        moves = ((outputs / self._blur).sigmoid() - (original / self._blur).sigmoid()).abs()
+    def losses(self, outputs: Tensor, truth: Truth) -> np.ndarray:
+        return ((outputs > 0) != (truth.original > 0)).any(1).double().numpy()
+
+    def forecast(self, outputs: Tensor, truth: Truth) -> Forecast:
+        moves = ((outputs / self._blur).sigmoid() - (truth.original / self._blur).sigmoid()).abs()
         changed = 100 * float((1 - (1 - moves).prod(1)).mean())
         return Forecast(changed, 100 * changed)
 
     def ease(self, original: Tensor) -> np.ndarray:
         return margin("multi-label", original).numpy()
 
-    def groups(self, original: Tensor) -> np.ndarray:
+    def strata(self, original: Tensor) -> np.ndarray:
         """By each input's rarest label."""
         given = (original > 0).numpy()
         return np.where(given.any(1), 1 + (given / (given.sum(0) + 1)).argmax(1), 0)

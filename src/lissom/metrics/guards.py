@@ -7,15 +7,6 @@ from lissom.results import ClassScore, Quality
 
 # A class with fewer inputs than this in the final check is named as unchecked.
 MIN_CLASS_INPUTS = 3
-# Above this accuracy the original has probably seen the inputs, so every changed answer counts as lost.
-SATURATED = 99.0
-
-
-def counted_loss(quality: Quality) -> float:
-    """The points that count against a budget."""
-    if quality.measure == "accuracy" and quality.original >= SATURATED:
-        return max(quality.loss.value, 100 - quality.agreement.value)
-    return quality.loss.value
 
 
 def collapsed(quality: Quality, allowed: float, protected: Collection[str] = ()) -> list[str]:
@@ -32,6 +23,19 @@ def collapsed(quality: Quality, allowed: float, protected: Collection[str] = ())
     return [row.name for row in quality.classes if row.original - row.slimmed > tolerance(row)]
 
 
-def near_chance(accuracy: float, classes: int) -> bool:
-    chance = 100 / classes
-    return accuracy < chance + 0.1 * (100 - chance)
+def near_chance(quality: Quality, classes: int) -> bool:
+    """Whether the original does little better than a guess, or than always answering the largest class.
+
+    Where one class is most of the data, a useful model may score under that, but then finds the others.
+    """
+
+    def near(score: float, chance: float) -> bool:
+        return score < chance + 0.1 * (100 - chance)
+
+    rows = quality.classes
+    majority = 100 * max(row.inputs for row in rows) / quality.inputs
+    balanced = 100 * sum(row.original / row.inputs for row in rows) / len(rows)
+    # A class or two of one input each would say nothing.
+    others = quality.inputs - max(row.inputs for row in rows) >= MIN_CLASS_INPUTS
+    one_answer = others and near(quality.original, majority) and near(balanced, 100 / len(rows))
+    return one_answer or near(quality.original, 100 / classes)

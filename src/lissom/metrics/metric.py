@@ -13,6 +13,18 @@ from lissom.results import ClassScore, Estimate, Measure, Quality
 MOST_CHANGED = 12
 
 
+class Truth(NamedTuple):
+    """What outputs are measured against."""
+
+    original: Tensor  # (N, ...)
+    labels: np.ndarray | None = None  # (N,) negative where unknown
+    groups: np.ndarray | None = None  # (N,) one number for all near-duplicates
+
+    @property
+    def unlabelled(self) -> "Truth":
+        return self._replace(labels=None)
+
+
 class Forecast(NamedTuple):
     loss: float  # the points that are likely lost on other inputs
     variance: float  # of one input's part in that
@@ -37,7 +49,7 @@ class Divergence(ABC):
 
 
 class Metric(Divergence):
-    """One task's measure of quality. `labels` are (N,), negative where unknown, or None."""
+    """One task's measure of quality."""
 
     measure: Measure  # without labels
     labelled_measure: ClassVar[Measure | None] = None
@@ -45,16 +57,20 @@ class Metric(Divergence):
     power: ClassVar = 1.0
 
     @abstractmethod
-    def assess(self, outputs: Tensor, original: Tensor, labels: np.ndarray | None) -> Quality: ...
+    def assess(self, outputs: Tensor, truth: Truth) -> Quality: ...
+
+    @abstractmethod
+    def losses(self, outputs: Tensor, truth: Truth) -> np.ndarray:
+        """Each input's part (N,) in the loss, 1 if all is lost. By labels, it is NaN where there is none."""
 
     @abstractmethod
     def differences(self, outputs: Tensor, original: Tensor) -> list[Difference]: ...
 
-    def forecast(self, outputs: Tensor, original: Tensor, labels: np.ndarray | None) -> Forecast:
-        loss = self.assess(outputs, original, None).loss
-        return Forecast(loss.value, len(outputs) * ((loss.high - loss.low) / (2 * intervals.Z)) ** 2)
+    def forecast(self, outputs: Tensor, truth: Truth) -> Forecast:
+        losses = 100 * self.losses(outputs, truth.unlabelled)
+        return Forecast(float(losses.mean()), float(losses.var()))
 
-    def groups(self, original: Tensor) -> np.ndarray:
+    def strata(self, original: Tensor) -> np.ndarray:
         """Numbers (N,) from 0 by which unlabelled inputs are stratified."""
         return np.zeros(len(original), np.int64)
 

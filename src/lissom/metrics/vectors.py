@@ -9,37 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lissom.metrics import intervals
-from lissom.metrics.classification import Classifier, assess_answers
-from lissom.metrics.metric import MOST_CHANGED, Difference, Forecast, Metric, noise_like
-from lissom.results import Quality
-
-NEIGHBOURS = 10
-# A neighbour's vote falls by a factor of e with each such step down in cosine, as in DINO's evaluation.
-_VOTE_TEMPERATURE = 0.07
-
-
-def nearest(queries: Tensor, gallery: Tensor) -> tuple[Tensor, Tensor]:
-    """Cosines and rows (N, 10) of the `gallery` (N, D) nearest to each query (N, D), other than its own."""
-    gallery, found = functional.normalize(gallery), []
-    for start in range(0, len(queries), 512):
-        cosines = functional.normalize(queries[start : start + 512]) @ gallery.T
-        cosines.diagonal(start).fill_(-math.inf)
-        found.append(cosines.topk(min(NEIGHBOURS, len(gallery) - 1)))
-    return torch.cat([part.values for part in found]), torch.cat([part.indices for part in found])
-
-
-def votes(vectors: Tensor, labels: np.ndarray, classes: int) -> Tensor:
-    """Each class's share (N, classes) among each input's neighbours in the same set."""
-    cosines, rows = nearest(vectors, vectors)
-    weights = (cosines / _VOTE_TEMPERATURE).softmax(1)
-    return torch.zeros(len(vectors), classes).scatter_add(1, torch.from_numpy(labels)[rows], weights)
-
-
-def recalls(outputs: Tensor, original: Tensor) -> np.ndarray:
-    """Of the original's neighbours, the share (N,) that a new query finds among the original's vectors."""
-    (_, found), (_, wanted) = nearest(outputs, original), nearest(original, original)
-    return (found[:, :, None] == wanted[:, None]).any(2).float().mean(1).numpy()
+from lissom.metrics import intervals, neighbours
+from lissom.metrics.classification import Classifier, answer_losses, assess_answers
+from lissom.metrics.metric import MOST_CHANGED, Difference, Forecast, Metric, Truth, noise_like
+from lissom.results import Measure, Quality
 
 
 class Directions(Metric):
@@ -61,9 +34,12 @@ class Directions(Metric):
             2 * vectors
         )
 
-    def assess(self, outputs: Tensor, original: Tensor, labels: np.ndarray | None) -> Quality:
-        cosine = intervals.mean(self._cosines(outputs, original).numpy())
+    def assess(self, outputs: Tensor, truth: Truth) -> Quality:
+        cosine = intervals.mean(self._cosines(outputs, truth.original).numpy())
         return replace(self._unlabelled(cosine, len(outputs)), measure="cosine", agreement_measure="cosine")
+
+    def losses(self, outputs: Tensor, truth: Truth) -> np.ndarray:
+        return 1 - self._cosines(outputs, truth.original).double().numpy()
 
     def differences(self, outputs: Tensor, original: Tensor) -> list[Difference]:
         cosines, rows = self._cosines(outputs, original).topk(min(MOST_CHANGED, len(outputs)), largest=False)
@@ -74,44 +50,60 @@ class Directions(Metric):
 
 
 class Embedder(Directions):
-    """The metric of an embedder: cosine, neighbour accuracy with labels, or recall to `keep_index`."""
+    """The metric of an embedder: neighbour accuracy with labels, and the given `measure` without."""
 
     labelled_measure = "neighbour accuracy"
     power = 0.8
 
-    def __init__(self, names: Sequence[str], keep_index: bool = False) -> None:
-        self.measure, self.names = "recall" if keep_index else "cosine", names
+    def __init__(self, names: Sequence[str], measure: Measure = "neighbours kept") -> None:
+        self.measure, self.names = measure, names
 
-    def _votes(
-        self, outputs: Tensor, original: Tensor, labels: np.ndarray
-    ) -> tuple[Tensor, Tensor, np.ndarray]:
-        known, truth = torch.from_numpy(labels >= 0), labels[labels >= 0]
-        return (
-            votes(outputs[known], truth, len(self.names)),
-            votes(original[known], truth, len(self.names)),
-            truth,
+    def _votes(self, outputs: Tensor, truth: Truth) -> tuple[Tensor, Tensor, np.ndarray]:
+        """The new and the original's shares (labelled, classes), and the labels."""
+        assert truth.labels is not None
+        known = truth.labels >= 0
+        labels, groups = truth.labels[known], None if truth.groups is None else truth.groups[known]
+        now, before = (
+            neighbours.votes(side[torch.from_numpy(known)], labels, len(self.names), groups)
+            for side in (outputs, truth.original)
         )
+        return now, before, labels
 
-    def assess(self, outputs: Tensor, original: Tensor, labels: np.ndarray | None) -> Quality:
-        quality = super().assess(outputs, original, None)
+    def assess(self, outputs: Tensor, truth: Truth) -> Quality:
+        quality = super().assess(outputs, truth)
         if len(outputs) < 2:
             return quality
-        recall = intervals.mean(recalls(outputs, original))
-        if labels is not None:
-            now, before, truth = self._votes(outputs, original, labels)
-            by_votes = assess_answers(now.argmax(1).numpy(), before.argmax(1).numpy(), truth, self.names)
-            quality = replace(by_votes, measure="neighbour accuracy", agreement=quality.agreement)
-        elif self.measure == "recall":
-            quality = replace(self._unlabelled(recall, len(outputs)), agreement=quality.agreement)
-        return replace(quality, agreement_measure="cosine", recall=recall)
+        recall, kept = (
+            intervals.mean(each(outputs, truth.original, truth.groups))
+            for each in (neighbours.recalls, neighbours.kept)
+        )
+        cosine = quality.agreement
+        if truth.labels is not None:
+            now, before, labels = self._votes(outputs, truth)
+            by_votes = assess_answers(now.argmax(1).numpy(), before.argmax(1).numpy(), labels, self.names)
+            quality = replace(by_votes, measure="neighbour accuracy")
+        elif self.measure != "cosine":
+            quality = self._unlabelled(recall if self.measure == "recall" else kept, len(outputs))
+        return replace(quality, agreement=cosine, agreement_measure="cosine", recall=recall, neighbours=kept)
 
-    def forecast(self, outputs: Tensor, original: Tensor, labels: np.ndarray | None) -> Forecast:
-        # With too few labels to steer by, a point of cosine is taken for one of accuracy, which is cautious.
-        if labels is None or (labels >= 0).sum() <= NEIGHBOURS:
-            return super().forecast(outputs, original, None)
-        now, before, truth = self._votes(outputs, original, labels)
+    def losses(self, outputs: Tensor, truth: Truth) -> np.ndarray:
+        if truth.labels is not None:
+            now, before, labels = self._votes(outputs, truth)
+            losses = np.full(len(outputs), np.nan)
+            losses[truth.labels >= 0] = answer_losses(now.argmax(1).numpy(), before.argmax(1).numpy(), labels)
+            return losses
+        if self.measure == "cosine" or len(outputs) < 2:
+            return super().losses(outputs, truth)
+        each = neighbours.recalls if self.measure == "recall" else neighbours.kept
+        return 1 - each(outputs, truth.original, truth.groups)
+
+    def forecast(self, outputs: Tensor, truth: Truth) -> Forecast:
+        # With too few labels to steer by, a point without them counts as one of accuracy, to be safe.
+        if truth.labels is None or (truth.labels >= 0).sum() <= neighbours.NEIGHBOURS:
+            return super().forecast(outputs, truth)
+        now, before, labels = self._votes(outputs, truth)
         # However well it scores, the original was not fitted to these labels, so changes are often gains.
-        return Classifier(before, self.names, accuracy=0).forecast(now, before, truth)
+        return Classifier(before, self.names, accuracy=0).forecast(now, Truth(before, labels))
 
 
 class Regressor(Metric):
@@ -128,13 +120,21 @@ class Regressor(Metric):
     def fisher_sample(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
         return (outputs / self._spread.to(outputs.device) * noise_like(outputs, generator)).sum()
 
-    def assess(self, outputs: Tensor, original: Tensor, labels: np.ndarray | None) -> Quality:
-        return self._unlabelled(intervals.correlation(outputs.numpy(), original.numpy()), len(outputs))
+    def assess(self, outputs: Tensor, truth: Truth) -> Quality:
+        return self._unlabelled(intervals.correlation(outputs.numpy(), truth.original.numpy()), len(outputs))
 
-    def forecast(self, outputs: Tensor, original: Tensor, labels: np.ndarray | None) -> Forecast:
+    def losses(self, outputs: Tensor, truth: Truth) -> np.ndarray:
+        """Their mean is 1 less the correlation."""
+        ours, theirs = (
+            (side - side.mean(0)) / (side.std(0, correction=0) + 1e-12)
+            for side in (outputs.double(), truth.original.double())
+        )
+        return (ours - theirs).square().mean(1).numpy() / 2
+
+    def forecast(self, outputs: Tensor, truth: Truth) -> Forecast:
         # Correlation is blind to a shift or a change of scale, and a user of the numbers is not.
-        loss, variance = super().forecast(outputs, original, None)
-        return Forecast(max(loss, 100 * float(self.divergence(outputs, original))), variance)
+        loss, variance = super().forecast(outputs, truth)
+        return Forecast(max(loss, 100 * float(self.divergence(outputs, truth.original))), variance)
 
     def differences(self, outputs: Tensor, original: Tensor) -> list[Difference]:
         def written(values: Tensor) -> str:

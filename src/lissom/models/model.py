@@ -15,6 +15,7 @@ from lissom.data.pool import Preprocessing
 from lissom.data.tensors import UNSTATED
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import LissomError, ModelError, first_line
+from lissom.metrics.novelty import Detector
 from lissom.models.anatomy import Anatomy, of_encoder
 from lissom.models.families import parts
 from lissom.models.families.bert import SentenceModel
@@ -64,6 +65,7 @@ class Model:
     )
     tokenizer: Any = None  # a language model's own
     earlier: tuple[Stage, ...] = ()  # of a cascade
+    detector: Detector | None = None  # of inputs that are unlike those that it was specialised to
     uncut: EncoderSpec | None = None  # what a slimmed encoder was made from
     notes: tuple[str, ...] = ()  # choices that the loader made, which the user should know of
 

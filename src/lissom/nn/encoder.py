@@ -98,6 +98,13 @@ class Encoder(nn.Module):
         return self.head(self.features(*inputs, **named))
 
 
+class WithHidden(Encoder):
+    """An encoder whose outputs are followed by the input of its last linear layer."""
+
+    def forward(self, *inputs: Tensor, **named: Tensor) -> Tensor:
+        return self.head(self.features(*inputs, **named), with_hidden=True)
+
+
 class Headless(nn.Module):
     """An encoder that stops at its features."""
 

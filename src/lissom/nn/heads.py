@@ -87,9 +87,11 @@ class Head(nn.ModuleList):
         super().__init__(map(nn.Linear, sizes, sizes[1:]))
         self.spec = spec
 
-    def forward(self, x: Tensor) -> Tensor:
-        """(B, features) -> (B, outputs)."""
+    def forward(self, x: Tensor, with_hidden: bool = False) -> Tensor:
+        """(B, features) -> (B, outputs). `with_hidden`, they are followed by the last layer's input."""
+        hidden = x
         for linear, dense in zip(self, self.spec.dense, strict=True):
-            x = ACTIVATIONS[dense.activation](linear(x))
+            hidden, x = x, ACTIVATIONS[dense.activation](linear(x))
         x = functional.normalize(x, dim=-1) if self.spec.normalise else x
-        return x[:, : self.spec.truncate_dim] if self.spec.truncate_dim else x
+        x = x[:, : self.spec.truncate_dim] if self.spec.truncate_dim else x
+        return torch.cat([x, hidden], 1) if with_hidden else x

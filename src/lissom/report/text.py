@@ -25,6 +25,7 @@ _MEANINGS: dict[Measure, tuple[str, str]] = {
     "equal label sets": ("Agreement", "% of label sets unchanged"),
     "correlation": ("Correlation", " with the original, x100"),
     "cosine": ("Cosine", " to the original, x100"),
+    "neighbours kept": ("Neighbours", " for the original's nearest ones kept, where a constant vector has 0"),
     "recall": ("Recall at 10", "% for new queries against the original's vectors"),
 }
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -68,7 +69,9 @@ def _quality(quality: Quality | Perplexity) -> list[tuple[str, str]]:
         change = f"{quality.loss.value:.1f} points lost ({interval(quality.loss)})"
         rows.append(("Accuracy", f"{quality.original:.1f}% -> {quality.score:.1f}%{by}, {change}"))
     rows.append(_measured(quality.agreement_measure, quality.agreement))
-    return [*rows, _measured("recall", quality.recall)] if quality.recall else rows
+    if quality.recall and quality.neighbours:
+        rows += [_measured("neighbours kept", quality.neighbours), _measured("recall", quality.recall)]
+    return rows
 
 
 def _contenders(summary: DistillSummary) -> list[tuple[str, str]]:
@@ -91,6 +94,7 @@ def headline(summary: Summary) -> list[tuple[str, str]]:
 def _encoder_headline(summary: EncoderSummary) -> list[tuple[str, str]]:
     speed, data = summary.speed, summary.data
     rows = [
+        ("Verdict", summary.verdict),
         ("Model", f"{summary.model}: {summary.description}"),
         ("Goal", summary.goal),
         *_quality(summary.quality),
@@ -103,10 +107,23 @@ def _encoder_headline(summary: EncoderSummary) -> list[tuple[str, str]]:
         ("Speed-up", f"{speed.over_pytorch:.1f}x the original in PyTorch fp32 ({speed.original.ms:.3g} ms)"),
         ("", f"{speed.over_same_runtime:.1f}x the original on {same.runtime} ({same.ms:.3g} ms)"),
         *_adaptation(summary),
+        *_unfamiliar(summary),
+        *(("" if place else "Limited by", limit) for place, limit in enumerate(summary.limits)),
         _parameters(*summary.parameters),
         _inputs(data),
         ("Preprocessing", summary.preprocessing),
     ]
+
+
+def _unfamiliar(summary: EncoderSummary) -> list[tuple[str, str]]:
+    if summary.unfamiliar is None:
+        return []
+    fate = (
+        f"go to the last stage ({summary.stages[-1].description})"
+        if summary.stages[1:]
+        else "are only counted"
+    )
+    return [("Unfamiliar", f"inputs unlike the data {fate}; {summary.unfamiliar:.1f}% of this check did")]
 
 
 def _adaptation(summary: EncoderSummary) -> list[tuple[str, str]]:
@@ -144,6 +161,7 @@ def _language_headline(summary: LanguageSummary) -> list[tuple[str, str]]:
         return f"{old:,.0f} -> {new:,.0f} tokens a second ({new / old:.2f}x)"
 
     return [
+        ("Verdict", summary.verdict),
         ("Model", f"{summary.model}: {summary.description}"),
         ("Goal", summary.goal),
         *_quality(summary.quality),

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from lissom.data.batch import Batch
-from lissom.nn.encoder import Encoder, Headless
+from lissom.data.pool import Pool
+from lissom.nn.encoder import Encoder, Headless, WithHidden
 from lissom.runtime import cuda, limits, onnx_runtime, openvino, pieces
 from lissom.runtime.export import to_onnx
-from lissom.runtime.graph import Graph
+from lissom.runtime.graph import Graph, with_hidden
 from lissom.runtime.guarded import Guarded, Runner
 from lissom.runtime.workload import Workload, has_fast_bf16, torch_threads
 
@@ -82,19 +83,29 @@ def able_to_run(module: nn.Module, runtimes: Iterable[Runtime]) -> list[Runtime]
 
 
 class Program:
-    """A module and its ONNX graph, which is exported when first needed."""
+    """A module and its ONNX graph, which is exported when first needed.
 
-    def __init__(self, module: nn.Module, example: Batch, onnx: bytes | None = None) -> None:
-        self.module, self.example = module, example
+    If `hidden`, its runners give the input of its last linear layer after its outputs.
+    """
+
+    def __init__(
+        self, module: nn.Module, example: Batch, onnx: bytes | None = None, hidden: bool = False
+    ) -> None:
+        self.module, self.example, self.hidden = module, example, hidden
         if onnx := onnx or (module.onnx if isinstance(module, Graph) else None):
             self.onnx = onnx
 
     @cached_property
     def onnx(self) -> bytes:
-        return to_onnx(
-            _placed(self.module, "cpu", torch.float32),
-            {name: x[:2].cpu() for name, x in self.example.items()},
-        )
+        return self.exported()
+
+    def exported(self, folded: bool = True) -> bytes:
+        """Unless its constants are `folded`, the graph's weights are the module's, under their names."""
+        example = {name: x[:2].cpu() for name, x in self.example.items()}
+        return to_onnx(_placed(self.module, "cpu", torch.float32), example, folded)
+
+    def _last(self, graph: bytes) -> bytes:
+        return with_hidden(graph) if self.hidden else graph
 
     @cached_property
     def _pieces(self) -> list[bytes]:
@@ -112,18 +123,21 @@ class Program:
             streams = workload.streams if runtime.split else 1
             # Another's graph may have no positions to spare for padding.
             step = 8 if isinstance(self.module, Encoder | Headless) else 1
+            *earlier, last = self._pieces if pieces.suits(self.module) else [self.onnx]
             sessions = [
                 openvino.Session(
                     graph, runtime.precision, workload.batch_size, workload.threads, streams, step
                 )
-                for graph in (self._pieces if pieces.suits(self.module) else [self.onnx])
+                for graph in (*earlier, self._last(last))
             ]
             return lambda batch: torch.from_numpy(pieces.run(sessions, _arrays(batch)))
         if runtime.backend == "onnxruntime":
-            session = onnx_runtime.Session(self.onnx, workload.threads)
+            session = onnx_runtime.Session(self._last(self.onnx), workload.threads)
             return lambda batch: torch.from_numpy(session(_arrays(batch))[0])
         # PyTorch has no int8 kernels worth using here, so it runs the same weights in float.
         module = self.module.dequantised() if isinstance(self.module, Encoder) else self.module
+        if self.hidden and isinstance(module, Encoder):
+            module = WithHidden(module.spec, module.state_dict())
         if runtime.launch == "eager" or (isinstance(module, Encoder) and module.spec.gates):
             return _eager(module, workload, runtime.precision)
         module = _placed(module, workload.device, DTYPES[runtime.precision])
@@ -166,3 +180,9 @@ def _arrays(batch: Batch) -> dict[str, np.ndarray]:
 def run_all(runner: Runner, batches: Iterable[Batch]) -> Tensor:
     """The outputs (N, outputs) for every batch, on the CPU."""
     return torch.cat([runner(batch).cpu() for batch in batches])
+
+
+def run_pool(runner: Runner, pool: Pool, size: int) -> Tensor:
+    """The same for a pool, in its order. Texts of like length run together, which is quicker."""
+    order = np.arange(len(pool)) if pool.lengths is None else pool.lengths.argsort(kind="stable")
+    return run_all(runner, pool.subset(order).batches(size))[order.argsort()]

@@ -1,13 +1,17 @@
 """A cascade: a cheap model answers first, and an input that it is unsure of goes on to a stronger one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lissom.data.batch import Batch
+from lissom.data.batch import Batch, lengths_of, rows_of
+from lissom.metrics import novelty
 from lissom.metrics.margins import margin
+from lissom.models.model import Signature
 from lissom.results import Task
 from lissom.runtime.backends import Runner
 from lissom.runtime.workload import Workload
@@ -22,26 +26,61 @@ def later_workload(workload: Workload) -> Workload:
     )
 
 
+class Routed(NamedTuple):
+    outputs: Tensor  # (B, ...)
+    stages: np.ndarray  # (B,) the one that gave each
+    unfamiliar: np.ndarray  # (B,)
+    reached: np.ndarray  # (stages, B) whether each ran on each input
+
+
 @dataclass(frozen=True)
 class Cascade:
-    """Runs each stage on the inputs whose margin at the stage before was under its threshold."""
+    """Runs each stage on the inputs whose margin at the stage before was under its threshold.
 
-    task: Task
+    An input that the `detector` finds unfamiliar goes straight to the last. It reads the first's features.
+    """
+
+    signature: Signature
     runners: Sequence[Runner]
-    thresholds: Sequence[float]
-    effort: float = 1  # what they are multiplied by
+    thresholds: Sequence[float] = ()
+    detector: novelty.Detector | None = None
+    effort: float = 1  # what the thresholds are multiplied by
 
     def __call__(self, batch: Batch) -> Tensor:
-        return self.routed(batch)[0]
+        return self.routed(batch).outputs
 
-    def routed(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The outputs (B, C), and the stage (B,) that gave each."""
-        outputs = latest = self.runners[0](batch)
-        rows = torch.arange(len(outputs), device=outputs.device)
-        stages = torch.zeros_like(rows)
-        for stage, threshold in enumerate(self.thresholds, 1):
-            if not len(rows := rows[margin(self.task, latest) < self.effort * threshold]):
-                break
-            latest = self.runners[stage]({name: x[rows.to(x.device)] for name, x in batch.items()})
-            outputs[rows], stages[rows] = latest, stage
-        return outputs, stages
+    def routed(self, batch: Batch) -> Routed:
+        return self.route(lengths_of(batch), lambda runner, rows: runner(rows_of(batch, rows)))
+
+    def route(self, lengths: np.ndarray, run: Callable[[Runner, np.ndarray], Tensor]) -> Routed:
+        """For inputs of these `lengths` (B,). `run` gives a runner's outputs for some of their rows."""
+        (task, shape), last = (self.signature.task, self.signature.shape), len(self.runners) - 1
+        unfamiliar = self.detector.has_odd_length(lengths) if self.detector else np.zeros(len(lengths), bool)
+        stages, reached = last * unfamiliar, np.zeros((last + 1, len(lengths)), bool)
+        outputs: Tensor | None = None
+        for stage, runner in enumerate(self.runners):
+            if not len(rows := np.flatnonzero(stages == stage)):
+                continue
+            own, reached[stage, rows] = run(runner, rows), True
+            if self.detector and not stage:
+                features = novelty.parted(task, shape[0], own.numpy(force=True))[1]
+                unfamiliar[rows] |= self.detector.is_far(features)
+                own = own[:, : shape[0]].contiguous()
+            if stage < last and self.thresholds[stage]:
+                stages[rows] += margin(task, own).numpy(force=True) < self.effort * self.thresholds[stage]
+            stages[unfamiliar] = last
+            if len(rows) == len(lengths):
+                outputs = own
+            else:
+                outputs = own.new_empty(len(lengths), *own.shape[1:]) if outputs is None else outputs
+                outputs[torch.from_numpy(rows)] = own.to(outputs.device)
+        assert outputs is not None
+        return Routed(outputs, stages, unfamiliar, reached)
+
+
+def composed(task: Task, outputs: Sequence[Tensor], thresholds: Sequence[float]) -> Tensor:
+    """What a cascade answers (N, ...) for familiar inputs, given every stage's `outputs` for all of them."""
+    answers = outputs[-1]
+    for own, threshold in reversed([*zip(outputs, thresholds, strict=False)]):
+        answers = torch.where(margin(task, own)[:, None] < threshold, answers, own) if threshold else own
+    return answers

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
+from lissom.metrics.novelty import Detector, has_hidden_features
 from lissom.results import Task
+from lissom.runtime.graph import hidden_name
 
 _MARGINS = {
     "classes": """
@@ -15,25 +17,56 @@ _MARGINS = {
         gaps = Sub(first, second)""",
     "multi-label": "gaps = Abs(logits)",
 }
-_STEP = """
-    step (float[B, C] logits, bool[B] open) => (float[B, C] output) {{
+_CLOSE = """
         one = Constant<value_ints = [1]>()
         two = Constant<value_ints = [2]>()
         threshold = Constant<value_float = {threshold:.9e}>()
         {gaps}
         margin = ReduceMin<keepdims = 0>(gaps, one)
-        close = Less(margin, threshold)
-        unsure = And(close, open)
+        close = Less(margin, threshold)"""
+# Of the rows that are still `open`, those that are `close` go on; and so do any that are `sent`.
+_STEP = """
+    step (float[{axes}] logits, bool[B] open, bool[B] sent) => (float[{axes}] output) {{
+        {close}
+        doubted = And(close, open)
+        unsure = Or(doubted, sent)
         any = Cast<to = 1>(unsure)
         most = ReduceMax<keepdims = 0>(any)
         needed = Cast<to = 9>(most)
         output = If(needed)<
-            then_branch = escalated () => (float[B, C] mended) {{
+            then_branch = escalated () => (float[{axes}] mended) {{
                 found = NonZero(unsure)
                 rows = Transpose(found)
                 mended = ScatterND(logits, rows, later)
             }},
-            else_branch = settled () => (float[B, C] same) {{ same = Identity(logits) }}>
+            else_branch = settled () => (float[{axes}] same) {{ same = Identity(logits) }}>
+    }}"""
+_LENGTHS = """
+        none = Constant<value_int = 0>()
+        shortest = Constant<value_int = {0}>()
+        longest = Constant<value_int = {1}>()
+        real = Greater(attention_mask, none)
+        ones = Cast<to = 7>(real)
+        lengths = ReduceSum<keepdims = 0>(ones, one)
+        short = Less(lengths, shortest)
+        long = Greater(lengths, longest)
+        odd = Or(short, long)"""
+_DETECTOR = """
+    detector (float[B, F] given) => (bool[B] familiar) {{
+        one = Constant<value_ints = [1]>()
+        limit = Constant<value_float = {limit:.9e}>()
+        features = {pooled}
+        centred = Sub(features, mean)
+        standard = Mul(centred, scale)
+        along = MatMul(standard, directions)
+        usual = Gemm<transB = 1>(along, directions)
+        white = Sub(standard, usual)
+        squares = Mul(white, white)
+        distance = ReduceMean<keepdims = 0>(squares, one)
+        far = Greater(distance, limit)
+        {odd}
+        unfamiliar = Or(far, odd)
+        familiar = Not(unfamiliar)
     }}"""
 
 
@@ -52,26 +85,52 @@ def _rename(graph: Any, rename: Any) -> None:
             _rename(branch.g, rename)
 
 
-def joined(graphs: Sequence[bytes], thresholds: Sequence[float], task: Task) -> bytes:
-    """Each later stage is inside an If, and gets only the rows that the one before was unsure of."""
+def _parsed(text: str, prefix: str, outside: dict[str, str]) -> Any:
+    """A graph whose names get the `prefix`, but for those that stand for tensors `outside` it."""
+    graph = onnx.parser.parse_graph(text)
+    _rename(graph, lambda name: name and outside.get(name, prefix + name))
+    return graph
+
+
+def _add_detector(main: Any, detector: Detector, task: Task) -> None:
+    given = hidden_name(main) if has_hidden_features(task) else main.output[0].name
+    text = _DETECTOR.format(
+        limit=detector.limit,
+        pooled="ReduceMean<keepdims = 0>(given, one)" if task == "tokens" else "Identity(given)",
+        odd=_LENGTHS.format(*detector.lengths) if detector.lengths else "odd = Identity(far)",
+    )
+    main.node.extend(_parsed(text, "detector/", {"given": given, "attention_mask": "attention_mask"}).node)
+    for name in ("mean", "scale", "directions"):
+        main.initializer.append(numpy_helper.from_array(getattr(detector, name), f"detector/{name}"))
+
+
+def joined(
+    graphs: Sequence[bytes], thresholds: Sequence[float], task: Task, detector: Detector | None = None
+) -> bytes:
+    """Each later stage is inside an If, and gets only the rows that the one before was unsure of.
+
+    The last also gets those that the `detector` finds unfamiliar.
+    """
     whole, *later = models = [onnx.load_from_string(graph) for graph in graphs]
     for stage, model in enumerate(models):
         _rename(model.graph, _prefix(stage).__add__)
     main, names = whole.graph, [port.name for port in whole.graph.input]
     for name in names:
         main.node.insert(0, helper.make_node("Identity", [name], [_prefix(0) + name]))
-    main.node.append(
-        helper.make_node(
-            "Constant", [], ["all"], value=helper.make_tensor("", onnx.TensorProto.BOOL, [], [True])
-        )
-    )
-    logits, unsure = _prefix(0) + "output", "all"
+    if detector:
+        _add_detector(main, detector, task)
+    for name, value in (("all", True), ("none", False)):
+        constant = helper.make_tensor("", onnx.TensorProto.BOOL, [], [value])
+        main.node.append(helper.make_node("Constant", [], [name], value=constant))
+    logits, unsure = _prefix(0) + "output", "detector/familiar" if detector else "all"
     for stage, (model, threshold) in enumerate(zip(later, thresholds, strict=True), 1):
-        step = onnx.parser.parse_graph(_STEP.format(threshold=threshold, gaps=_MARGINS[task]))
-        outside = {"logits": logits, "open": unsure, "later": _prefix(stage) + "output"}
-        _rename(
-            step, lambda name, stage=stage, outside=outside: name and outside.get(name, f"step{stage}/{name}")
-        )
+        close = "close = Not(open)"
+        if task in _MARGINS:
+            close = _CLOSE.format(threshold=threshold, gaps=_MARGINS[task])
+        text = _STEP.format(close=close, axes="B, P, D" if task == "tokens" else "B, C")
+        sent = "detector/unfamiliar" if detector and stage == len(later) else "none"
+        outside = {"logits": logits, "open": unsure, "sent": sent, "later": _prefix(stage) + "output"}
+        step = _parsed(text, f"step{stage}/", outside)
         branch = step.node[-1].attribute[0].g
         gathers = [
             helper.make_node("GatherND", [name, f"step{stage}/rows"], [_prefix(stage) + name])
@@ -99,7 +158,8 @@ def parted(graph: bytes) -> list[bytes]:
     for stage, holder in enumerate((main, *branches)):
         prefix = _prefix(stage)
         nodes = [node for node in holder.node if node.name.startswith(prefix)]
-        own = helper.make_graph(nodes, prefix, main.input, main.output, holder.initializer)
+        weights = [tensor for tensor in holder.initializer if tensor.name.startswith(prefix)]
+        own = helper.make_graph(nodes, prefix, main.input, main.output, weights)
         _rename(own, lambda name, prefix=prefix: name.removeprefix(prefix))
         graphs.append(
             helper.make_model(

@@ -20,7 +20,13 @@ class _InOrder(nn.Module):
         return self.module(**dict(zip(self.names, tensors, strict=True)))
 
 
-def traced(module: nn.Module, example: Batch, free: dict[str, dict[int, str]], outputs: list[str]) -> bytes:
+def traced(
+    module: nn.Module,
+    example: Batch,
+    free: dict[str, dict[int, str]],
+    outputs: list[str],
+    folded: bool = True,
+) -> bytes:
     """`free` names the axes of each input and output that may have any size."""
     buffer = io.BytesIO()
     with warnings.catch_warnings(), torch.no_grad():
@@ -34,11 +40,14 @@ def traced(module: nn.Module, example: Batch, free: dict[str, dict[int, str]], o
             output_names=outputs,
             dynamic_axes=free,
             opset_version=18,
+            do_constant_folding=folded,
             dynamo=False,
         )
     return buffer.getvalue()
 
 
-def to_onnx(module: nn.Module, example: Batch) -> bytes:
+def to_onnx(module: nn.Module, example: Batch, folded: bool = True) -> bytes:
     axes = {0: "batch", 1: "length"} if "input_ids" in example else {0: "batch"}
-    return traced(module, example, {**dict.fromkeys(example, axes), "output": {0: "batch"}}, ["output"])
+    return traced(
+        module, example, {**dict.fromkeys(example, axes), "output": {0: "batch"}}, ["output"], folded
+    )

@@ -3,9 +3,10 @@
 import hashlib
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -13,13 +14,15 @@ import safetensors.torch
 import torch
 from pydantic import TypeAdapter, ValidationError
 
+from lissom.data.batch import Batch
 from lissom.data.labels import Classes
 from lissom.data.pool import Preprocessing
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import ModelError, first_line
+from lissom.metrics.novelty import Detector, has_hidden_features
 from lissom.models.model import Model, Signature, Stage
 from lissom.nn import Encoder, EncoderSpec
-from lissom.runtime import atomic, cascade_graph
+from lissom.runtime import atomic, cascade_graph, fallback
 from lissom.runtime.backends import Program, Runtime
 from lissom.runtime.graph import Graph, is_int8
 from lissom.runtime.migrations import migrated
@@ -31,6 +34,7 @@ MANIFEST, WEIGHTS, GRAPH = "lissom.json", "model.safetensors", "model.onnx"
 TUNING, SUMMARY, REPORT = "runtime.json", "summary.json", "report.html"
 TOKENIZER, TOKENIZER_SETTINGS = "tokenizer.json", "tokenizer_config.json"
 PROBE = "probe.safetensors"
+_DETECTOR = ("mean", "scale", "directions")
 Kind = Literal["slimmed model", "language model", "student", "inspect"]
 
 Record = TypeVar("Record")
@@ -46,6 +50,14 @@ class StageRecord:
 
 
 @dataclass(frozen=True)
+class Familiar:
+    """The limits of a detector, whose tensors are with the weights."""
+
+    limit: float
+    lengths: tuple[int, int] | None
+
+
+@dataclass(frozen=True)
 class Manifest:
     format: int
     signature: Signature
@@ -56,6 +68,7 @@ class Manifest:
     sha256: dict[str, str]
     provenance: dict[str, Any] = field(default_factory=dict)
     original: EncoderSpec | None = None  # what compute is counted against
+    familiar: Familiar | None = None
 
 
 @dataclass(frozen=True)
@@ -69,11 +82,15 @@ class Tuning:
 
 @dataclass(frozen=True)
 class Saved:
-    """A folder as it was read: the model, and for each of its stages a program and a probe."""
+    """A folder as it was read: the model, and for each of its stages a program and a probe.
+
+    A last stage that only unfamiliar inputs reach has a probe, and is otherwise left for `deferred` to read.
+    """
 
     model: Model
     programs: list[Program]
     probes: list[Probe]
+    deferred: Callable[[], Program] | None = None
 
 
 def write_json(path: Path, content: object) -> None:
@@ -87,23 +104,31 @@ def write_model(
     plan: dict[str, Any] | None = None,
     exact: bool = False,
     own_weights: dict[str, torch.Tensor] | None = None,
+    ends_in_original: bool = False,
 ) -> None:
     """Writes the manifest, weights and graph. An `exact` model will never be run in half precision.
 
     `own_weights` are for the model's own class to load, and then have the weights file to themselves.
     """
-    seeds = probe_seeds(model.preprocessing)
+    seeds, detector = probe_seeds(model.preprocessing), model.detector
     inputs, tensors = inputs_from_seeds(seeds, model.preprocessing), {"probe.seeds": seeds}
-    records, graphs = [], []
+    records, graphs, files = [], [], {}
     for number, stage in enumerate(model.stages):
         probe = Probe.of(module := stage.module, inputs, exact)
-        record = StageRecord(probe.tolerance, stage.threshold, int8=is_int8(module))
+        record, weights = StageRecord(probe.tolerance, stage.threshold, int8=is_int8(module)), {}
         if isinstance(module, Encoder):
-            record = replace(record, spec=module.spec, kept=module.kept)
-            tensors |= {f"stages.{number}.{name}": tensor for name, tensor in module.state_dict().items()}
+            record, weights = replace(record, spec=module.spec, kept=module.kept), module.state_dict()
         tensors[_probe_key(number)] = probe.outputs
         records.append(record)
-        graphs.append(Program(module, inputs).onnx)
+        if ends_in_original and stage.threshold is None:
+            graph = Program(module, inputs).exported(folded=not weights)
+            graph, files[fallback.FILE] = fallback.with_weights_apart(graph, weights)
+        else:
+            tensors |= {f"stages.{number}.{name}": tensor for name, tensor in weights.items()}
+            graph = Program(module, inputs).onnx
+        graphs.append(graph)
+    if detector:
+        tensors |= {f"detector.{name}": torch.from_numpy(getattr(detector, name)) for name in _DETECTOR}
     manifest = Manifest(
         FORMAT,
         model.signature,
@@ -114,15 +139,12 @@ def write_model(
         {},
         provenance or {},
         model.uncut,
+        Familiar(detector.limit, detector.lengths) if detector else None,
     )
     thresholds = [stage.threshold or 0 for stage in model.earlier]
-    graph = cascade_graph.joined(graphs, thresholds, model.task) if thresholds else graphs[0]
-    _write(
-        folder,
-        manifest,
-        graph,
-        {WEIGHTS: tensors} if own_weights is None else {WEIGHTS: own_weights, PROBE: tensors},
-    )
+    files[GRAPH] = cascade_graph.joined(graphs, thresholds, model.task, detector) if thresholds else graphs[0]
+    stored = {WEIGHTS: tensors} if own_weights is None else {WEIGHTS: own_weights, PROBE: tensors}
+    _write(folder, manifest, files | {name: serialised(own) for name, own in stored.items()})
 
 
 def _probe_key(stage: int) -> str:
@@ -136,14 +158,8 @@ def serialised(tensors: dict[str, torch.Tensor]) -> bytes:
     )
 
 
-def _write(
-    folder: Path,
-    manifest: Manifest,
-    graph: bytes,
-    files: dict[str, dict[str, torch.Tensor]],
-) -> None:
+def _write(folder: Path, manifest: Manifest, contents: dict[str, bytes]) -> None:
     preprocessing = manifest.preprocessing
-    contents = {GRAPH: graph} | {name: serialised(own) for name, own in files.items()}
     if isinstance(preprocessing, TextPreprocessing) and preprocessing.tokenizer:
         contents[TOKENIZER] = preprocessing.tokenizer_file().encode()
         settings = {
@@ -155,6 +171,8 @@ def _write(
         }
         write_json(folder / TOKENIZER_SETTINGS, settings)
         preprocessing = replace(preprocessing, tokenizer="")
+    # An earlier model here may have had one, and may still hold it open.
+    (folder / fallback.FILE).unlink(missing_ok=True)
     for name, content in contents.items():
         (folder / name).write_bytes(content)
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
@@ -203,14 +221,31 @@ def read_model(folder: Path) -> Saved:
                 raise ValueError(f"{name} was cut short or changed")
         if isinstance(text := manifest.preprocessing, TextPreprocessing) and TOKENIZER in files:
             manifest = replace(manifest, preprocessing=replace(text, tokenizer=files[TOKENIZER].decode()))
-        return _assembled(manifest, files, os.fspath(folder))
+        digest = manifest.sha256.get(fallback.FILE)
+        original = fallback.HeldFile(folder / fallback.FILE, digest) if digest else None
+        return _assembled(manifest, files, original, os.fspath(folder))
     except (OSError, ValueError, LookupError, TypeError, RuntimeError, AttributeError) as error:
         raise ModelError(
             f"{folder} is damaged ({first_line(error)}); copy it again, or make it again"
         ) from error
 
 
-def _assembled(manifest: Manifest, files: dict[str, bytes], name: str) -> Saved:
+def _program(
+    record: StageRecord, graph: bytes, tensors: dict[str, torch.Tensor], prefix: str, inputs: Batch
+) -> Program:
+    weights = {name.removeprefix(prefix): x for name, x in tensors.items()}
+    module = Encoder(record.spec, weights, record.kept) if record.spec else Graph(graph, record.int8)
+    return Program(module, inputs, graph)
+
+
+def _original(record: StageRecord, graph: bytes, read: Callable[[], bytes], inputs: Batch) -> Program:
+    tensors = safetensors.torch.load(file := read())
+    return _program(record, fallback.with_weights_inside(graph, file), tensors, fallback.PREFIX, inputs)
+
+
+def _assembled(
+    manifest: Manifest, files: dict[str, bytes], original: Callable[[], bytes] | None, name: str
+) -> Saved:
     if not len(manifest.labels) == len(manifest.labels.indices) == manifest.signature.named_outputs:
         raise ValueError(f"{MANIFEST} does not name each of the model's outputs")
     if [record.threshold is None for record in manifest.stages] != [
@@ -221,19 +256,26 @@ def _assembled(manifest: Manifest, files: dict[str, bytes], name: str) -> Saved:
     tensors = safetensors.torch.load(files.get(PROBE) or files[WEIGHTS])
     inputs = inputs_from_seeds(tensors["probe.seeds"], manifest.preprocessing)
     graphs = cascade_graph.parted(files[GRAPH]) if len(manifest.stages) > 1 else [files[GRAPH]]
-    stages, programs, probes = [], [], []
-    for number, (record, graph) in enumerate(zip(manifest.stages, graphs, strict=True)):
-        weights = {name.removeprefix(f"stages.{number}."): x for name, x in tensors.items()}
-        module = Encoder(record.spec, weights, record.kept) if record.spec else Graph(graph, record.int8)
-        stages.append(Stage(module, record.threshold))
-        programs.append(Program(module, inputs, graph))
-        probes.append(Probe(inputs, tensors[_probe_key(number)], record.probe_tolerance))
-    model = Model(module, name, None, manifest.preprocessing, manifest.signature, manifest.labels)
-    return Saved(
-        replace(model.with_module(module), earlier=tuple(stages[:-1]), uncut=manifest.original),
-        programs,
-        probes,
+    records, detector = manifest.stages, None
+    readers = [
+        partial(_program, record, graph, tensors, f"stages.{number}.", inputs)
+        for number, (record, graph) in enumerate(zip(records, graphs, strict=True))
+    ]
+    if original:
+        readers[-1] = partial(_original, records[-1], graphs[-1], original, inputs)
+    deferred = readers.pop() if original and not records[-2].threshold else None
+    programs = [read() for read in readers]
+    probes = [Probe(inputs, tensors[_probe_key(at)], one.probe_tolerance) for at, one in enumerate(records)]
+    if familiar := manifest.familiar:
+        mean, scale, directions = (tensors[f"detector.{part}"].numpy() for part in _DETECTOR)
+        detector = Detector(mean, scale, directions, familiar.limit, familiar.lengths)
+        programs[0].hidden = has_hidden_features(manifest.signature.task)
+    *earlier, last = (
+        Stage(one.module, record.threshold) for one, record in zip(programs, records, strict=False)
     )
+    model = Model(last.module, name, None, manifest.preprocessing, manifest.signature, manifest.labels)
+    model = replace(model.with_module(last.module), earlier=tuple(earlier), detector=detector)
+    return Saved(replace(model, uncut=manifest.original), programs, probes, deferred)
 
 
 def read_tuning(folder: Path) -> Tuning | None:

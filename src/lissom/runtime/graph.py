@@ -41,6 +41,26 @@ class Graph(nn.Module):
         return torch.from_numpy(outputs[0]).to(next(iter(inputs.values())).device)
 
 
+def hidden_name(graph: Any) -> str:
+    """The input of a graph's last linear layer or, if it has none, its output."""
+    return next(
+        (node.input[0] for node in reversed(graph.node) if node.op_type == "Gemm"), graph.output[0].name
+    )
+
+
+def with_hidden(graph: bytes) -> bytes:
+    """The same graph, whose outputs (B, C) are followed by that tensor."""
+    import onnx
+
+    model = onnx.load_from_string(graph)
+    (port,), joined = model.graph.output, "output and hidden"
+    model.graph.node.append(
+        onnx.helper.make_node("Concat", [port.name, hidden_name(model.graph)], [joined], axis=1)
+    )
+    port.CopyFrom(onnx.helper.make_tensor_value_info(joined, onnx.TensorProto.FLOAT, ["batch", "both"]))
+    return model.SerializeToString()
+
+
 def parameter_count(module: nn.Module) -> int:
     if isinstance(module, Encoder | Graph):
         return module.parameter_count

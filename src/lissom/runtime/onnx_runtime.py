@@ -10,7 +10,8 @@ from lissom.runtime import forks
 class Session:
     """An ONNX Runtime session. Each call gets new arrays, and raises if it cannot fill them."""
 
-    def __init__(self, graph: bytes, threads: int) -> None:
+    def __init__(self, graph: bytes | str, threads: int) -> None:
+        """`graph` is the graph itself, or its path."""
         self._graph, self._threads = graph, threads
         self._session: Any = self._opened()
         forks.release_first(self)

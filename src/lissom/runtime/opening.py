@@ -1,5 +1,7 @@
 """Starts a model on the fastest runtime that answers rightly, and checks one that has just been saved."""
 
+import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -9,15 +11,13 @@ from typing import Any
 import torch
 
 from lissom.data.images import ImagePreprocessing
-from lissom.errors import ModelError, OptionError
-from lissom.metrics.margins import margin
+from lissom.errors import ModelError, OptionError, first_line
 from lissom.models.model import Model
 from lissom.nn import Encoder
-from lissom.runtime import backends, folder
-from lissom.runtime.backends import ONNX_RUNTIME, Program, Runtime
+from lissom.runtime import backends, fallback, folder, onnx_runtime
+from lissom.runtime.backends import ONNX_RUNTIME, Program, Runner, Runtime
 from lissom.runtime.cascade import Cascade, later_workload
-from lissom.runtime.graph import Graph
-from lissom.runtime.probe import Probe
+from lissom.runtime.probe import Probe, relative_error
 from lissom.runtime.selection import BackendSelection, select_backend
 from lissom.runtime.serving import ServedModel
 from lissom.runtime.workload import Workload, machine
@@ -48,6 +48,18 @@ def _started(
         if not selections[number].runners:
             selections[number] = on(runtimes, number)
     return selections
+
+
+def _start_deferred(
+    read: Callable[[], Program], probe: Probe, choices: tuple[list[Runtime], ...], workload: Workload
+) -> Runner:
+    """On a runtime of the first of the `choices` that has one that answers rightly."""
+    program = read()
+    for runtimes in choices:
+        if (selection := select_backend(program, runtimes, workload, probe)).runners:
+            break
+    (runner := selection.runners[selection.winner])(probe.batches(1)[0])
+    return runner
 
 
 def open_folder(
@@ -102,14 +114,17 @@ def start_saved(
         runtimes = [runtime for runtime in runtimes if runtime.backend == backend]
     tuned = here.runtime if here and here.workload.device == workload.device else None
     result, *selections = _started(saved, tuned, runtimes, workload)
-    runner = result.runners[result.winner]
-    if saved.model.earlier:
-        later = [own.runners[own.winner] for own in selections]
-        for probe, started in zip(saved.probes[1:], later, strict=True):
-            # An odd input out has a graph of its own, which no caller should have to wait for.
-            started(probe.batches(1)[0])
-        thresholds = [stage.threshold or 0 for stage in saved.model.earlier]
-        runner = Cascade(saved.model.task, [runner, *later], thresholds)
+    runner, later = result.runners[result.winner], [own.runners[own.winner] for own in selections]
+    for probe, started in zip(saved.probes[1:], later, strict=False):
+        # An odd input out has a graph of its own, which no caller should have to wait for.
+        started(probe.batches(1)[0])
+    thresholds = [stage.threshold or 0 for stage in saved.model.earlier]
+    if saved.deferred:
+        choice = [result.winner], runtimes
+        start = partial(_start_deferred, saved.deferred, saved.probes[-1], choice, later_workload(workload))
+        later, thresholds = [*later, fallback.Lazy(start)], [*thresholds, 0]
+    if later or saved.model.detector:
+        runner = Cascade(saved.model.signature, [runner, *later], thresholds, saved.model.detector)
     model = ServedModel(saved.model, runner, result.winner, workload, saved)
     if retune:
         folder.write_tuning(path, folder.Tuning(machine(), workload, result.winner))
@@ -124,26 +139,34 @@ def save_and_load(
     plan: dict[str, Any] | None = None,
     exact: bool = False,
     own_weights: dict[str, torch.Tensor] | None = None,
+    ends_in_original: bool = False,
 ) -> ServedModel:
     """Writes the model's folder, and starts what was written on its fastest runtime, which is recorded."""
-    folder.write_model(place, model, provenance, plan, exact, own_weights)
+    folder.write_model(place, model, provenance, plan, exact, own_weights, ends_in_original)
     saved = folder.read_model(place)
-    device = workload.device if isinstance(model.module, Encoder) else "cpu"
+    device = workload.device if all(isinstance(one.module, Encoder) for one in model.stages) else "cpu"
+    if model.earlier:
+        _check_graph(saved, place, replace(workload, device="cpu"))
     served, selection = start_saved(
         saved, None, place, workload.batch_size, workload.threads, device, None, True
     )
-    if model.earlier or ONNX_RUNTIME not in selection.ms:
-        _check_graph(saved, (place / folder.GRAPH).read_bytes(), replace(workload, device="cpu"))
+    if not model.earlier and ONNX_RUNTIME not in selection.ms:
+        _check_graph(saved, place, replace(workload, device="cpu"))
     return served
 
 
-def _check_graph(saved: folder.Saved, graph: bytes, workload: Workload) -> None:
-    """Users run model.onnx as it is, whole and on a CPU, whichever runtime lissom chose."""
-    expected, tolerance = saved.probes[-1].outputs, max(probe.tolerance for probe in saved.probes)
-    for stage, probe in reversed([*zip(saved.model.earlier, saved.probes, strict=False)]):
-        unsure = margin(saved.model.task, probe.outputs) < (stage.threshold or 0)
-        expected = torch.where(unsure[:, None], expected, probe.outputs)
-    probe = Probe(saved.probes[0].inputs, expected, tolerance)
-    refused = select_backend(Program(Graph(graph), probe.inputs), [ONNX_RUNTIME], workload, probe).refused
-    if refused:
-        raise ModelError(f"on the exported model, ONNX Runtime {refused[ONNX_RUNTIME]}; please report this")
+def _check_graph(saved: folder.Saved, place: Path, workload: Workload) -> None:
+    """Users run model.onnx as it is, whole and on a CPU, whichever runtime lissom chose.
+
+    Each input of the probe must get the answer of one of the stages. Noise may count as unfamiliar, or not.
+    """
+    first, tolerance = saved.probes[0], max(probe.tolerance for probe in saved.probes)
+    try:
+        session = onnx_runtime.Session(os.fspath(place / folder.GRAPH), workload.threads)
+        outputs = torch.from_numpy(session({name: x.numpy() for name, x in first.inputs.items()})[0])
+    except Exception as failure:  # ONNX Runtime has errors of its own
+        raise ModelError(f"ONNX Runtime fails on the exported model ({first_line(failure)})") from failure
+    each = torch.stack([probe.outputs for probe in saved.probes])
+    nearest = (each - outputs).flatten(2).norm(dim=2).argmin(0)
+    if not (error := relative_error(outputs, each[nearest, torch.arange(len(outputs))])) <= tolerance:
+        raise ModelError(f"on the exported model, ONNX Runtime is off by {error:.1%}; please report this")

@@ -57,7 +57,9 @@ class Probe:
         return [{name: x[part] for name, x in self.inputs.items()} for part in rows.split(size)]
 
     def error(self, runner: Runner, batch_size: int) -> float:
-        return relative_error(run_all(runner, self.batches(batch_size))[: len(self.outputs)], self.outputs)
+        """Of its outputs, without any hidden features that follow them."""
+        count, width = self.outputs.shape[:2]
+        return relative_error(run_all(runner, self.batches(batch_size))[:count, :width], self.outputs)
 
 
 def probe_seeds(takes: Preprocessing) -> torch.Tensor:

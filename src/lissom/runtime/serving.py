@@ -1,8 +1,10 @@
 """A model on its runtime, ready to answer."""
 
+import threading
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -20,17 +22,22 @@ from lissom.errors import DataError, ModelError, UnreadableError
 from lissom.models.model import Model
 from lissom.nn import Encoder
 from lissom.results import Task
-from lissom.runtime import folder, limits
-from lissom.runtime.backends import Runner, Runtime
-from lissom.runtime.cascade import Cascade
+from lissom.runtime import fallback, folder, forks, limits
+from lissom.runtime.backends import Runner, Runtime, run_all
+from lissom.runtime.cascade import Cascade, Routed
 from lissom.runtime.graph import is_int8
 from lissom.runtime.stage_use import Decided, passages
 from lissom.runtime.workload import Workload
+
+# The batches of photos that a cascade reads before it answers, so that those passed on fill batches too.
+_GATHERED = 8
+_counting = threading.Lock()
 
 
 class Answer(NamedTuple):
     output: np.ndarray
     truncated: bool
+    unfamiliar: bool
 
 
 class ServedModel:
@@ -46,6 +53,8 @@ class ServedModel:
     ) -> None:
         self.source, self.runner, self.engine, self.workload = source, runner, runtime, workload
         self.saved = saved
+        # Of all that this object has answered.
+        self.counts = Counter(inputs=0, escalated=0, unfamiliar=0)
 
     def __getstate__(self) -> bytes:
         # An anatomy holds local functions, which pickle itself refuses.
@@ -104,13 +113,29 @@ class ServedModel:
             )
         return encoders
 
+    @cached_property
+    def cascade(self) -> Cascade:
+        """Its stages, if only one."""
+        return (
+            self.runner if isinstance(self.runner, Cascade) else Cascade(self.source.signature, [self.runner])
+        )
+
+    def preload(self) -> None:
+        """Starts the stage for unfamiliar inputs now, so that the first of them does not wait for it."""
+        if isinstance(last := self.cascade.runners[-1], fallback.Lazy):
+            last.started()
+
+    def _counted(self, routed: Routed) -> Routed:
+        with forks.postponed(), _counting:
+            self.counts["inputs"] += len(routed.stages)
+            self.counts["escalated"] += int(np.count_nonzero(routed.stages))
+            self.counts["unfamiliar"] += int(np.count_nonzero(routed.unfamiliar))
+        return routed
+
     def decide(self, batch: Batch) -> Decided:
-        if isinstance(self.runner, Cascade):
-            outputs, stages = (part.cpu() for part in self.runner.routed(batch))
-        else:
-            outputs, stages = self.runner(batch).cpu(), torch.zeros(batch_size(batch), dtype=torch.long)
-        original = self.source.uncut or self.encoders[-1].spec
-        return Decided(outputs, stages, passages(self.encoders, original, batch, stages))
+        routed, original = self.cascade.routed(batch), self.source.uncut or self.encoders[-1].spec
+        used = passages([*self.encoders, None], original, batch, routed.reached)
+        return Decided(routed.outputs.cpu(), torch.from_numpy(routed.stages), used)
 
     def examples_of(self, inputs: object, labels: bool = False) -> list[Example]:
         """For a model of text, a string is a text."""
@@ -136,7 +161,7 @@ class ServedModel:
             ) from error
         device = next(iter(batch.values())).device
         return (
-            self.runner(batch).to(device)
+            self._counted(self.cascade.routed(batch)).outputs.to(device)
             if batch_size(batch)
             else torch.empty(0, *self.output_shape, device=device)
         )
@@ -170,10 +195,22 @@ class ServedModel:
         if isinstance(preprocessing, ImagePreprocessing):
             # No more photos are held in memory than one call takes.
             size = min(size, limits.most_rows((preprocessing.channels, *preprocessing.size), False, workload))
-        for window, batches in windows(examples, preprocessing, size, workload.threads):
-            outputs: dict[int, np.ndarray] = {}
-            for rows in batches:
-                batch = preprocessing.collate([window[row] for row in rows])
-                outputs.update(zip(rows, self.runner(batch).numpy(force=True), strict=True))
+        gathered = _GATHERED if self.source.earlier and preprocessing.chunk == 1 else 1
+
+        def run(items: list[np.ndarray], runner: Runner, rows: np.ndarray) -> Tensor:
+            parts = (rows[start : start + size] for start in range(0, len(rows), size))
+            return run_all(runner, (preprocessing.collate([items[row] for row in part]) for part in parts))
+
+        for window, batches in windows(examples, preprocessing, size * gathered, workload.threads):
+            places = {row: place for place, row in enumerate(row for rows in batches for row in rows)}
+            if items := [window[row] for row in places]:
+                lengths = np.minimum([*map(len, items)], getattr(preprocessing, "max_length", 0))
+                routed = self._counted(self.cascade.route(lengths, partial(run, items)))
+                outputs = routed.outputs.numpy()
             for row, item in window.items():
-                yield Answer(outputs[row], preprocessing.truncates(item)) if row in outputs else item
+                if (place := places.get(row)) is None:
+                    yield item
+                else:
+                    yield Answer(
+                        outputs[place], preprocessing.truncates(item), bool(routed.unfamiliar[place])
+                    )

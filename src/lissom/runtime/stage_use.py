@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lissom.data.batch import Batch
 from lissom.nn import Encoder, EncoderSpec
@@ -15,6 +16,7 @@ from lissom.nn.work import Use, layer_work, relative_work
 class Passage:
     """The inputs that reached one stage."""
 
+    stage: int
     rows: Tensor  # (R,) in the batch
     use: Use  # (R, layers)
     layer_compute: Tensor  # (R, layers) the share of the multiply-adds of the original's layer
@@ -37,19 +39,24 @@ class Decided:
 
 
 @torch.no_grad()
-def passages(models: Sequence[Encoder], original: EncoderSpec, batch: Batch, stages: Tensor) -> list[Passage]:
-    """`stages` (B,) answered. Gates are read from PyTorch, since a graph gives only its outputs."""
-    found, whole = [], torch.full((len(stages),), float(original.flow[0][0]))
+def passages(
+    models: Sequence[nn.Module | None], original: EncoderSpec, batch: Batch, reached: np.ndarray
+) -> list[Passage]:
+    """For the stages that are encoders, and the `original` as None. `reached` is (stages, B).
+
+    Gates are read from PyTorch, since a graph gives only its outputs.
+    """
+    found, whole = [], torch.full((reached.shape[1],), float(original.flow[0][0]))
     lengths = (batch["attention_mask"] > 0).sum(1).float() if original.is_text else whole
-    for stage, model in enumerate(models):
-        if not len(rows := (stages >= stage).nonzero()[:, 0]):
-            break
-        if model.spec.gates:
-            use = Use.chosen(model.spec, model.visit({name: x[rows] for name, x in batch.items()})[1])
+    for stage, (model, own) in enumerate(zip(models, reached, strict=False)):
+        spec = original if model is None else model.spec if isinstance(model, Encoder) else None
+        if not (spec and len(rows := torch.from_numpy(np.flatnonzero(own)))):
+            continue
+        if isinstance(model, Encoder) and spec.gates:
+            use = Use.chosen(spec, model.visit({name: x[rows] for name, x in batch.items()})[1])
         else:
-            use = Use.fixed(model.spec, lengths[rows])
+            use = Use.fixed(spec, lengths[rows])
         before = layer_work(original, Use.fixed(original, lengths[rows])).clamp_min(1)
-        found.append(
-            Passage(rows, use, layer_work(model.spec, use) / before, relative_work(model.spec, use, original))
-        )
+        shares = layer_work(spec, use) / before, relative_work(spec, use, original)
+        found.append(Passage(stage, rows, use, *shares))
     return found

@@ -2,15 +2,17 @@
 
 import time
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 import torch
 
-from lissom.data.batch import Batch, batch_size
+from lissom.data.batch import Batch, batch_size, lengths_of, rows_of
 from lissom.data.pool import Pool
 from lissom.results import Timing
 from lissom.runtime.backends import Runner
+from lissom.runtime.cascade import Cascade
 from lissom.runtime.workload import Workload
 
 Key = TypeVar("Key", bound=Hashable)
@@ -64,6 +66,19 @@ def time_in_turns(
                 seconds.append(_call(runner, batch))
             times[key].append(1000 * float(np.median(seconds[1:] or seconds)) / batch_size(batch))
     return {key: np.array(values) for key, values in times.items()}
+
+
+def seconds_by_stage(cascade: Cascade, batches: Iterable[Batch]) -> list[float]:
+    seconds = dict.fromkeys(cascade.runners, 0.0)
+
+    def timed(batch: Batch, runner: Runner, rows: np.ndarray) -> torch.Tensor:
+        start, outputs = time.perf_counter(), runner(rows_of(batch, rows)).cpu()
+        seconds[runner] += time.perf_counter() - start
+        return outputs
+
+    for batch in batches:
+        cascade.route(lengths_of(batch), partial(timed, batch))
+    return list(seconds.values())
 
 
 def on_device(batches: Iterable[Batch], workload: Workload) -> list[Batch]:

@@ -15,10 +15,9 @@ from lissom.search.state import SearchState, Strategy
 _NAME_LENGTH = 500
 
 
-def gains(state: SearchState, strategies: Sequence[Strategy], chosen: Candidate) -> list[Gain]:
-    """The levers added one at a time, each model really run. Empty if the clock does not allow it."""
-    evaluator, baseline, last = state.evaluator, state.job.baseline, chosen.proposal.models[-1]
-    alone = next(one for one in state.candidates if one.proposal.models == (last,))
+def gains(state: SearchState, strategies: Sequence[Strategy], alone: Candidate) -> list[Gain]:
+    """One stage's levers added one at a time, each model really run. Empty if the clock does not allow it."""
+    evaluator, baseline, last = state.evaluator, state.job.baseline, alone.model
     rows = [
         Gain("Original, PyTorch fp32", baseline.upstream_ms, None),
         Gain(baseline.teacher.runtime.title(), baseline.teacher_ms, None),
@@ -35,8 +34,6 @@ def gains(state: SearchState, strategies: Sequence[Strategy], chosen: Candidate)
         add(title, evaluator.evaluate(model, activity="Ablation"))
     if is_int8(last.module):
         add("Quantization", alone)
-    if chosen.is_cascade:
-        add("Cascade", chosen)
     return rows
 
 

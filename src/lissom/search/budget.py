@@ -1,58 +1,19 @@
-"""What the user asked for, and whether a model meets it."""
+"""The budget, and whether a model meets it."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Protocol
 
 import numpy as np
-from torch import Tensor
+from scipy import special
 
-from lissom.compress.compressor import Split
-from lissom.data.labels import UNLABELLED
-from lissom.errors import BudgetError, DataError, OptionError, some
-from lissom.metrics import guards
-from lissom.metrics.metric import Metric
+from lissom.errors import BudgetError, some
+from lissom.metrics.intervals import Z
 from lissom.results import Perplexity, Quality
 from lissom.search import constants
-from lissom.search.job import Job
+from lissom.search.request import DEFAULT_PERPLEXITY_RISE, Request
 
 Numbers = np.ndarray | float
-DEFAULT_DROP, DEFAULT_AGREEMENT, DEFAULT_PERPLEXITY_RISE = 1.0, 95.0, 10.0
-
-
-@dataclass(frozen=True)
-class Request:
-    """The budget options, as given."""
-
-    max_drop: float | None = None
-    min_agreement: float | None = None
-    speedup: float | None = None
-    size: float | None = None
-    protect: Sequence[str | int] = ()
-    keep_index: bool = False
-    compute: float | None = None
-
-    def __post_init__(self) -> None:
-        for option, value, low, high in (
-            ("max-drop", self.max_drop, 0, 100),
-            ("min-agreement", self.min_agreement, 2, 100),
-            ("speedup", self.speedup, 1, math.inf),
-            ("size", self.size, 0.001, 1),
-            ("compute", self.compute, 0.05, 1),
-        ):
-            if value is not None and not low <= value <= high:
-                bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-                raise OptionError(f"--{option} must be {bounds}, not {value:g}")
-        budgets = self.max_drop, self.min_agreement, self.compute, self.speedup or self.size
-        if sum(budget is not None for budget in budgets) > 1:
-            raise OptionError(
-                "give just one of --max-drop, --min-agreement, --compute, and --speedup or --size"
-            )
-
-    @property
-    def by_quality(self) -> bool:
-        return not (self.speedup or self.size or self.compute)
 
 
 class Measured(Protocol):
@@ -70,12 +31,13 @@ class Measured(Protocol):
 
 @dataclass(frozen=True)
 class Budget:
-    """The fastest model that loses at most `allowed`; or the best with this speed-up, size or compute."""
+    """The fastest model whose loss is bounded by `allowed`; or the best of this speed, size or compute."""
 
     allowed: float | None  # points, or percent of perplexity
     speedup: float | None
     size: float | None
     compute: float | None
+    confidence: float  # percent
     wording: str  # of what is allowed
     least_speedup: ClassVar[float] = 1
 
@@ -102,11 +64,11 @@ class Budget:
         return divergence if self.allowed is None else 1 / speedup
 
     @property
-    def fallback_ratio(self) -> float:
+    def safer_ratio(self) -> float:
         """The constraint ratio that makes a model safer. A size is exact, and needs no margin."""
         if self.allowed is not None:
-            return constants.FALLBACK_RATIO
-        return constants.FALLBACK_SPEED_RATIO if self.speedup else 1
+            return constants.SAFER_RATIO
+        return constants.SAFER_SPEED_RATIO if self.speedup else 1
 
     def refuse_out_of_reach(self, fastest: float, smallest: float) -> None:
         if self.size and self.size < smallest:
@@ -121,16 +83,33 @@ class Budget:
     def lost_classes(self, quality: Quality) -> list[str]:
         return []
 
+    def unproven(self, quality: Quality | Perplexity) -> str | None:
+        """Why its quality is not certified, if it is not."""
+        assert quality.bound is not None
+        if self.allowed is None or quality.bound <= self.allowed + 1e-6:
+            return None
+        if isinstance(quality, Quality):
+            return f"lost {quality.loss.value:.1f} points, and may lose {quality.bound:.1f}"
+        return f"raised perplexity by {quality.loss.value:.1f}%, and may raise it by {quality.bound:.1f}%"
+
+    def verdict(self, quality: Quality | Perplexity) -> str:
+        """For a model that passed."""
+        assert quality.bound is not None
+        bound = math.ceil(100 * max(quality.bound, 0) - 1e-4) / 100
+        if isinstance(quality, Perplexity):
+            loss, inputs = f"perplexity rises at most {bound:.2f}%", f"{quality.inputs:,} texts"
+        else:
+            loss, inputs = f"it loses at most {bound:.2f} points of {quality.measure}", f"{quality.inputs:,}"
+            inputs += f" (in {quality.groups:,} groups)" * ((quality.groups or 0) < quality.inputs)
+        allowed = "" if self.allowed is None else f" ({self.allowed:g} allowed)"
+        return (
+            f"Met. With {self.confidence:g}% confidence {loss}{allowed}, on inputs like the {inputs} checked."
+        )
+
     def objection(self, model: Measured) -> str | None:
         """Why the model does not pass, if it does not."""
-        quality = model.quality
-        loss = guards.counted_loss(quality) if isinstance(quality, Quality) else quality.loss.value
-        if self.allowed is not None and not loss <= self.allowed + 1e-6:
-            return (
-                f"lost {loss:.1f} points"
-                if isinstance(quality, Quality)
-                else f"raised perplexity by {loss:.1f}%"
-            )
+        if unproven := self.unproven(quality := model.quality):
+            return unproven
         if isinstance(quality, Quality) and (classes := self.lost_classes(quality)):
             return f"lost too much of {some(classes)}"
         if model.size > (self.size or math.inf):
@@ -151,82 +130,12 @@ class DecoderBudget(Budget):
     def of(cls, request: Request) -> "DecoderBudget":
         rise = DEFAULT_PERPLEXITY_RISE if request.max_drop is None else request.max_drop
         wording = f"perplexity at most {rise:g}% higher"
-        return cls(rise if request.by_quality else None, request.speedup, request.size, None, wording)
+        allowed = rise if request.by_quality else None
+        return cls(allowed, request.speedup, request.size, None, request.confidence, wording)
 
-
-@dataclass(frozen=True)
-class StageBudget(Budget):
-    """For a classifier or an embedder, by its metric."""
-
-    metric: Metric
-    by_labels: bool
-    protected: tuple[str, ...]
-    checked_on: int  # inputs
-
-    @classmethod
-    def of(cls, request: Request, job: Job) -> "StageBudget":
-        check, metric = job.check.pool, job.metric
-        labelled = int((check.labels != UNLABELLED).sum())
-        enough = labelled >= max(2, min(constants.MIN_INPUTS / 4, len(check)))
-        by_labels = enough and request.min_agreement is None and not request.keep_index
-        if by_labels:
-            allowed = DEFAULT_DROP if request.max_drop is None else request.max_drop
-            wording = f"at most {allowed:g} point{'s' * (allowed != 1)} of {metric.labelled_measure} lost"
-        elif request.max_drop is None:
-            allowed = 100 - (request.min_agreement or DEFAULT_AGREEMENT)
-            wording = f"{metric.measure} of at least {100 - allowed:g}"
-        else:
-            raise OptionError(
-                "--max-drop needs labels and a classifier or embedder to match; use --min-agreement"
-            )
-        budget = cls(
-            allowed=allowed if request.by_quality else None,
-            speedup=request.speedup,
-            size=request.size,
-            compute=request.compute,
-            wording=wording,
-            metric=metric,
-            by_labels=by_labels,
-            protected=tuple(job.classes.names[job.classes.find(name)] for name in request.protect),
-            checked_on=labelled if by_labels else len(check),
-        )
-        if rare := set(budget.protected) & set(budget.unchecked(job)):
-            raise DataError(
-                f"there are too few inputs of {some(sorted(rare))} to protect it; add more of them"
-            )
-        return budget
-
-    def assess(self, outputs: Tensor, split: Split) -> Quality:
-        usable = self.by_labels and (split.pool.labels != UNLABELLED).sum() > 1
-        return self.metric.assess(outputs, split.outputs, split.pool.labels if usable else None)
-
-    def unchecked(self, job: Job) -> list[str]:
-        """The classes in the data whose collapse the final check is too small to show."""
-        *others, final = (
-            self.assess(part.outputs, part).classes
-            for part in (job.train, job.search, job.check)
-            if len(part.pool)
-        )
-        checked = {row.name for row in final if row.original >= guards.MIN_CLASS_INPUTS}
-        seen = {row.name for rows in (*others, final) for row in rows} | {*self.protected}
-        return [name for name in dict.fromkeys(job.classes.names) if name in seen - checked]
-
-    def used_by(self, outputs: Tensor, split: Split, flips: float = 0) -> float:
-        """The share of the budget that a model should use, with a margin that grows as the data shrinks.
-
-        `flips` are points of other answers that change although the model is sure of them.
-        """
-        if self.allowed is None:
-            return 0.0
-        loss, variance = self.metric.forecast(
-            outputs, split.outputs, split.pool.labels if self.by_labels else None
-        )
-        loss = loss + flips * (1 if self.by_labels else constants.FLIP_WEIGHT)
-        variance = variance + 100 * flips
-        counted = self.by_labels or self.metric.measure in ("agreement", "equal label sets")
-        margin = constants.CAUTION * (1 if counted else 4) * math.sqrt(variance / self.checked_on)
-        return (loss + margin) / max(self.allowed, 1e-9)
-
-    def lost_classes(self, quality: Quality) -> list[str]:
-        allowed = max(quality.loss.value, 0) if self.allowed is None else self.allowed
-        return guards.collapsed(quality, allowed, self.protected)
+    def bounded(self, quality: Perplexity, is_original: bool) -> Perplexity:
+        """With the bound that the standard error of its rise gives, by Student's t."""
+        rise, high = (math.log1p(value / 100) for value in (quality.loss.value, quality.loss.high))
+        errors = float(special.stdtrit(max(quality.inputs - 1, 1), self.confidence / 100))
+        bound = 0 if is_original else 100 * math.expm1(min(rise + errors * (high - rise) / Z, 80))
+        return replace(quality, bound=bound, confidence=self.confidence)

@@ -1,12 +1,12 @@
 """Finished models, and how each did on the search split."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor, nn
 
 from lissom.compress.compressor import Compressed
 from lissom.compress.shape import describe
-from lissom.models.model import Stage
 from lissom.nn import Encoder
 from lissom.results import Quality
 from lissom.runtime.backends import Runtime
@@ -28,12 +28,6 @@ class Proposal:
     exact: bool = False  # whether it may only run in full precision
 
     @property
-    def stages(self) -> list[Stage]:
-        return [
-            Stage(one.module, own) for one, own in zip(self.models, (*self.thresholds, None), strict=True)
-        ]
-
-    @property
     def is_cut(self) -> bool:
         return len(self.models) > 1 or self.models[0].is_cut
 
@@ -52,7 +46,9 @@ class Proposal:
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    proposal: Proposal
+    """One model, which may answer alone or be a stage."""
+
+    model: Compressed
     runtime: Runtime
     ms: float
     speedup: float
@@ -62,7 +58,18 @@ class Candidate:
     budget_used: float  # the share of the quality budget that it is expected to use, with a margin
     keeps_classes: bool
     outputs: Tensor  # for the search split
+    rare_outputs: tuple[Tensor, ...] = ()  # for the random views of each rare class
 
-    @property
-    def is_cascade(self) -> bool:
-        return len(self.proposal.models) > 1
+
+@dataclass(frozen=True, eq=False)
+class Finalist:
+    """Candidates in a row, with the time and the `risk` that the search split predicts for them."""
+
+    stages: tuple[Candidate, ...]
+    thresholds: tuple[float, ...]
+    ms: float
+    risk: float  # by which finalists are ordered: the percent of answers changed, or the budget used
+
+    @cached_property
+    def proposal(self) -> Proposal:
+        return Proposal(tuple(one.model for one in self.stages), self.thresholds)

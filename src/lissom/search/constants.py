@@ -8,9 +8,7 @@ from typing import NamedTuple
 
 class RoundConfig(NamedTuple):
     epochs: float  # of distillation; with none, only the token counts may change
-    fallback: bool = (
-        False  # whether it makes the safer model that stands in if the best fails the final check
-    )
+    safer: bool = False  # whether it makes a milder model, for the final check to stop at if the best fails
 
 
 # Inputs
@@ -21,24 +19,29 @@ MIN_INPUTS = 40
 # than this leaves it time for.
 DATA_SHARE = 0.25
 # At 3% of changed answers, this many inputs have a standard error of 0.4 points. More are better spent on
-# training.
+# training, unless the budget is tight.
 HELD_OUT = 2000
+# The final check's share of the inputs: the least; the most while more only tighten the bound; and the most
+# when with fewer hardly any model could be certified.
+CHECK_SHARES = (0.25, 0.4, 0.7)
+# A classifier that is right, or sure, on this percent of the data has probably been trained on it.
+MEMORISED = 98
+# The strengths of alteration, tried in turn until the original changes this percent of its answers.
+ALTERATIONS, ALTERED_ERRORS = (0.1, 0.15, 0.2, 0.3, 0.45, 0.6), 10
 
 # Margins
 
-# The search aims this many standard errors of the final check inside the budget. Where quality is not a count
-# of answers the error is small, and four times the margin costs little.
+# The search aims this many standard errors of the final check inside the budget.
 CAUTION = 0.5
-# Most changed answers are near-ties, and as often gains as losses. A confident one is nearly always a loss,
-# so a budget on agreement counts it this many times.
-FLIP_WEIGHT = 2
+# The share of a cascade's changed answers that is a net loss. They are its confident ones, so it is high.
+NET_LOSS = 0.7
 # The quartiles of one model's time in one run lie about 5% either side of the median.
 SPEED_MARGIN = 1.06
 # Gates are set on some inputs and checked on others. On DeiT-S, one photo takes from 40% to 56% for a mean of
 # 50%.
 COMPUTE_SLACK = 0.03
-# The constraint ratio of a fallback, for a budget on quality and for a speed-up.
-FALLBACK_RATIO, FALLBACK_SPEED_RATIO = 0.65, 0.85
+# The constraint ratio of a safer model, for a budget on quality and for a speed-up.
+SAFER_RATIO, SAFER_SPEED_RATIO = 0.65, 0.85
 # A model that gives up a class counts as using at least this much of the budget, which makes the next cut
 # milder.
 LOST_CLASS_USE = 1.3
@@ -50,8 +53,8 @@ RARE_INPUTS, RARE_VIEWS, MOST_RARE_CLASSES = 20, 48, 8
 # Time, in units of the time to export the original and select its runtime, which later steps take in
 # proportion
 
-# For two final checks and the report; and a share of the whole run, for the ablation.
-FINAL_UNITS, FINAL_SHARE = 2.5, 0.08
+# For certification, the final check and the report; and a share of the whole run, for the ablation.
+FINAL_UNITS, FINAL_SHARE = 3.5, 0.06
 # To compile the result and the original on a GPU. Not measured.
 COMPILING_SECONDS = 150
 # With less, not one cut could be made and measured.
@@ -78,7 +81,7 @@ INT8_DIVERGENCE_SHARES = (0.3, 0.05, 0.005)
 
 # On a thousand photos, longer distillation gained nothing.
 TRIAL_EPOCHS = 1.0
-ROUNDS = (
+ROUNDS: tuple[RoundConfig, ...] = (
     RoundConfig(1.5),
     RoundConfig(2),
     RoundConfig(1.25, True),
@@ -118,9 +121,11 @@ FIRST_STAGE_TRIAL_EPOCHS, FIRST_STAGE_EPOCHS = 1.5, 6
 # The few inputs that go on fill the cores less well than a batch does: on dogs each cost about twice its
 # share.
 SMALL_BATCH_COST = 1.7
-# A cascade fails mostly by flipped predictions that its first stage was sure of, so a fallback needs a
-# threshold this many times as high.
-SAFER_THRESHOLD = 1.6
+# Each stage but the original must be this many times as fast as the next, and save this share of the time.
+STAGE_RATIO, STAGE_GAIN = 1.3, 0.04
+MOST_STAGES = 4
+# The share of a rare class's random views whose answer a cascade may change.
+RARE_CHANGES = 0.06
 
 # Gates
 
@@ -139,6 +144,8 @@ DECODER_ATTEMPT_SHARES = (0.25, 0.7, 1.0)
 # Until they are measured: the share of the divergence that distillation leaves, and the power of the work
 # that time goes by.
 DECODER_LASTING, DECODER_ELASTICITY = 0.4, 0.8
+# Standard errors of the search's own estimate. The final check's bound takes 1.3 of its own, smaller ones.
+DECODER_CAUTION = 1.5
 # Fewer experts take as long as all of them: Granite ran at 1.03x with half. So only a clear slowdown is
 # refused.
 DECODER_LEAST_SPEEDUP = 0.8

@@ -1,8 +1,8 @@
 """From a model and its data to all that a search starts with."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,23 +13,25 @@ from lissom.compress.compressor import Split
 from lissom.compress.pruning import keep_classes
 from lissom.data import splits
 from lissom.data.labels import UNLABELLED, Classes, match_labels, present
+from lissom.data.near_duplicates import groups_of
 from lissom.data.pool import Pool, Reader, nothing_readable
 from lissom.data.sources import Example
 from lissom.errors import DataError, OptionError
-from lissom.metrics import guards
-from lissom.metrics.metric import Metric
+from lissom.metrics import bounds, guards
+from lissom.metrics.metric import Metric, Truth
 from lissom.metrics.tasks import metric_of
 from lissom.models.adapted import OnlyOutputs, followed_by
 from lissom.models.model import Model, Stage
 from lissom.nn.encoder import Encoder
-from lissom.results import DataUse, public_name
-from lissom.runtime.backends import Runtime, run_all
+from lissom.results import DataUse, Task, public_name
+from lissom.runtime.backends import Runtime, run_pool
 from lissom.runtime.graph import body_and_head, parameter_count
-from lissom.runtime.probe import EXACT_TOLERANCE, relative_error
+from lissom.runtime.probe import EXACT_TOLERANCE
 from lissom.runtime.workload import Workload, versions
-from lissom.search import constants
+from lissom.search import constants, memorisation
 from lissom.search.baseline import Baseline, measure_baseline
 from lissom.search.evaluator import Clock
+from lissom.search.request import Request
 from lissom.training.processes import ONE_PROCESS, ProcessGroup
 
 
@@ -48,7 +50,14 @@ class Job:
     drawn: int
     use: DataUse
     fingerprint: str
+    # If the original seems to have been trained on the data: copies of the check. The search has copies too.
+    altered: Split | None = None
     processes: ProcessGroup = ONE_PROCESS
+
+    @property
+    def checks(self) -> list[Split]:
+        """Those on which the budget must hold."""
+        return [self.check, self.altered] if self.altered else [self.check]
 
     @cached_property
     def parameters(self) -> int:
@@ -79,7 +88,7 @@ def prepare(
     set_aside: list[Example] | None,
     *,
     only_classes: bool,
-    keep_index: bool,
+    request: Request,
     limit: int | None,
     seed: int,
     workload: Workload,
@@ -89,7 +98,7 @@ def prepare(
 ) -> Job:
     """Reads, scores and splits the data. A replayed plan gives the `most` inputs, and the runtime."""
     task, everything, upstream = original.task, examples + (set_aside or []), original.module
-    if keep_index and task != "embedding":
+    if request.keep_index and task != "embedding":
         raise OptionError("--keep-index is for embedders, and this model is not one; drop the option")
     classes, labels = match_labels(task, original.classes, [example.label for example in everything])
     if only_classes:
@@ -120,24 +129,39 @@ def prepare(
             "every input is also in the data for the final check; give other inputs for one of them"
         )
     head = body_and_head(module)[1]
-    with torch.no_grad():
-        batches = pool.batches(workload.batch_size)
-        outputs = run_all(lambda batch: head(baseline.teacher.run(batch).to(workload.device)), batches)
-    sorter = metric_of(task, outputs, pool.labels, classes.names)
-    scored = Split(
-        pool, outputs, np.where(pool.labels == UNLABELLED, -1 - sorter.groups(outputs), pool.labels)
-    )
-    parts: Sequence[np.ndarray] = np.arange(0), np.arange(0), np.arange(len(pool))
-    if check or len(pool) >= constants.MIN_INPUTS:
-        period = max(4, len(pool) // constants.HELD_OUT)
-        parts = splits.three_ways(scored.strata, period, not check, seed, sorter.ease(outputs))
-    train, search, check = scored.subset(parts[0]), scored.subset(parts[1]), check or pool.subset(parts[2])
-    final = Split(check, _reference(baseline, head, check, workload), check.labels)
 
-    steering = scored.subset(np.union1d(parts[0], parts[1])) if len(train.pool) else scored
-    metric = metric_of(task, steering.outputs, steering.pool.labels, classes.names, keep_index)
+    def by_teacher(pool: Pool) -> Tensor:
+        with torch.no_grad():
+            return head(run_pool(baseline.teacher.run, pool, workload.batch_size).to(workload.device)).cpu()
+
+    outputs, (groups, *aside) = by_teacher(pool), groups_of(pool, *[check] if check else [])
+    sorter = metric_of(task, outputs, pool.labels, classes.names)
+    strata = np.where(pool.labels == UNLABELLED, -1 - sorter.strata(outputs), pool.labels)
+    # Near-duplicates of the user's check are not trained on, as exact ones are not.
+    scored = Split(pool, outputs, strata, groups).subset(np.flatnonzero(~np.isin(groups, aside)))
+    parts: Sequence[np.ndarray] = np.arange(0), np.arange(0), np.arange(len(scored.pool))
+    if check or len(pool) >= constants.MIN_INPUTS:
+        shares = _shares(scored, request, task, check is None)
+        parts = splits.three_ways(scored.strata, *shares, seed, sorter.ease(scored.outputs), scored.groups)
+    train, search, final = map(scored.subset, parts)
+    exactly = _reference(baseline, head, check or final.pool, workload)
+    final = (
+        Split(check, exactly(check), check.labels, aside[0])
+        if check
+        else replace(final, outputs=exactly(final.pool))
+    )
+
+    steering = scored.subset(np.union1d(parts[0], parts[1])) if len(train.pool) else final
+    metric = metric_of(task, steering.outputs, steering.pool.labels, classes.names, request.vector_measure)
     _refuse_near_chance(metric, [steering, final] if task == "classes" else [final], len(classes))
-    sizes = len(train.pool), len(search.pool), len(check), len(everything)
+    altered = None
+    if task == "classes" and not check and len(search.pool) and memorisation.seems_memorised(steering):
+        clock.announce("Making altered copies, since the original seems to know the data")
+        strength = memorisation.strength_for(train, by_teacher, seed)
+        search = memorisation.altered(search, strength, by_teacher, seed)
+        altered = memorisation.altered(final, strength, exactly, seed)
+        metric = metric_of(task, search.outputs, search.pool.labels, classes.names)
+    sizes = len(train.pool), len(search.pool), len(final.pool), len(everything)
     use = DataUse(*sizes, reader.duplicates, reader.truncated, reader.unreadable)
     return Job(
         original,
@@ -153,23 +177,42 @@ def prepare(
         len(order),
         use,
         reader.fingerprint,
+        altered,
     )
 
 
-@torch.no_grad()
-def _reference(baseline: Baseline, head: nn.Module, check: Pool, workload: Workload) -> Tensor:
-    """The original's outputs in fp32.
+def _shares(data: Split, request: Request, task: Task, needs_check: bool) -> tuple[float, float]:
+    """Of the groups, for the search and for the final check, which gets more the tighter the budget is."""
+    count, check = max(len(set(data.groups)), 1), 0.0
+    if needs_check:
+        by_labels = request.takes_labels and (data.pool.labels != UNLABELLED).sum() >= constants.MIN_INPUTS
+        allowed = request.allowed(task, bool(by_labels)) if request.by_quality else 100
+        # With these, two lost answers pass; and with four times as many, most of the budget can be used.
+        needed = bounds.inputs_needed(allowed, request.confidence, lost=2) / count
+        least, usual, most = constants.CHECK_SHARES
+        check = max(min(least, constants.HELD_OUT / count), min(4 * needed, usual), min(needed, most))
+    return min(0.25, constants.HELD_OUT / count, (1 - check) / 3), check
 
-    Every photo takes the same path through an encoder, so a runtime that matches it on some serves for all.
-    """
+
+def _reference(
+    baseline: Baseline, head: nn.Module, check: Pool, workload: Workload
+) -> Callable[[Pool], Tensor]:
+    """Gives the original's outputs in fp32: from a runtime, if that matches it on inputs of every length."""
     workload = replace(workload, batch_size=max(workload.batch_size, 8))
-    same_path = not isinstance(head, nn.Identity) and "input_ids" not in baseline.teacher.program.example
-    if same_path and baseline.exact.backend != "pytorch" and len(check) > 4 * constants.MIN_INPUTS:
-        features, first = baseline.teacher.program.start(baseline.exact, workload), check.batch(range(8))
-        outputs = run_all(lambda batch: head(features(batch)), check.batches(workload.batch_size))
-        if relative_error(outputs[:8], baseline.upstream(first)) <= EXACT_TOLERANCE:
-            return outputs
-    return run_all(baseline.upstream, check.batches(workload.batch_size))
+    if (
+        not isinstance(head, nn.Identity)
+        and baseline.exact.backend != "pytorch"
+        and len(check) > 4 * constants.MIN_INPUTS
+    ):
+        features = baseline.teacher.program.start(baseline.exact, workload)
+        run = torch.no_grad()(lambda batch: head(features(batch)))
+        order = np.arange(len(check)) if check.lengths is None else check.lengths.argsort()
+        sample = check.batch(order[np.linspace(0, len(check) - 1, 8).astype(int)])
+        if torch.allclose(
+            run(sample), wanted := baseline.upstream(sample), 0, EXACT_TOLERANCE * float(wanted.abs().max())
+        ):
+            return partial(run_pool, run, size=workload.batch_size)
+    return partial(run_pool, baseline.upstream, size=workload.batch_size)
 
 
 def _refuse_near_chance(metric: Metric, parts: list[Split], classes: int) -> None:
@@ -177,10 +220,10 @@ def _refuse_near_chance(metric: Metric, parts: list[Split], classes: int) -> Non
     labels = np.concatenate([part.pool.labels for part in parts])
     # Neighbours say nothing until there are more inputs than there are neighbours to each.
     if (labels != UNLABELLED).sum() > (1 if metric.labelled_measure == "accuracy" else constants.MIN_INPUTS):
-        score = metric.assess(outputs, outputs, labels).original
-        if guards.near_chance(score, classes):
+        quality = metric.assess(outputs, Truth(outputs, labels))
+        if guards.near_chance(quality, classes):
             raise DataError(
-                f"the original's {metric.labelled_measure} is {score:.0f}%, which is near chance, "
+                f"the original's {metric.labelled_measure} is {quality.original:.0f}%, which is near chance, "
                 "so the labels or the preprocessing are wrong; "
                 "check --labels and the preprocessing options, or use --no-labels"
             )

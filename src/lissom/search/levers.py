@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from lissom.errors import BudgetError, OptionError
 from lissom.models.model import Model
 from lissom.runtime.cascade import DECIDING
-from lissom.search.budget import Request
+from lissom.search.request import Request
 from lissom.search.state import Strategy
 from lissom.search.strategies import STRATEGIES
 

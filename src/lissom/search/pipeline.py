@@ -1,22 +1,26 @@
 """One run of `slim` on a classifier or embedder, from a prepared job to a checked folder and its summary."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from lissom.errors import some
 from lissom.nn import Encoder
-from lissom.results import Attempt, EncoderSummary
-from lissom.search import ablation, constants
-from lissom.search.budget import StageBudget
-from lissom.search.candidate import Proposal
+from lissom.results import Attempt, EncoderSummary, Gain
+from lissom.runtime.cascade import composed
+from lissom.search import ablation, advice
+from lissom.search.candidate import Candidate, Finalist, Proposal, describe_model
+from lissom.search.certification import Choice, choose
 from lissom.search.evaluator import Clock
 from lissom.search.final_evaluation import first_passing
 from lissom.search.job import Job
-from lissom.search.levers import Levers
+from lissom.search.levers import CASCADE, Levers
 from lissom.search.plan import Plan, replay
-from lissom.search.search import SEARCH_STOPS, finalists, search, stopped_early
+from lissom.search.request import Request
+from lissom.search.search import SEARCH_STOPS, search, stopped_early
+from lissom.search.stage_budget import StageBudget
 from lissom.search.stage_check import StageCheck
 from lissom.search.stage_evaluator import StageEvaluator
 from lissom.search.state import SearchState
@@ -25,30 +29,27 @@ from lissom.search.state import SearchState
 class StageRun:
     """Searches as it is made, or replays a `plan`. `finish` then does the rest."""
 
-    def __init__(
-        self, job: Job, budget: StageBudget, levers: Levers, plan: Plan | None, clock: Clock
-    ) -> None:
-        self.job = job
-        self._budget = budget
-        self._levers = levers
+    def __init__(self, job: Job, request: Request, levers: Levers, plan: Plan | None, clock: Clock) -> None:
+        self.job, self._request, self._levers = job, request, levers
+        self._budget = budget = StageBudget.of(request, job, CASCADE in levers.chosen)
         self._timing_seconds = 0.015 * clock.seconds
         self._state = state = SearchState(StageEvaluator(job, budget, clock), levers.chosen, levers.named)
         self._strategies = [strategy(state) for strategy in levers.strategies]
         self._notes = [*job.original.notes]
-        self._cut_short = False
+        self._cut_short, self._replayed = False, replay(plan, state.evaluator) if plan else None
         if plan:
-            replayed = replay(plan, state.evaluator)
-            as_it_came = not any(step.calibrates or step.cuts for steps in plan.stages for step in steps)
-            self._finalists = [replayed, *[Proposal(replayed.models, exact=True)] * as_it_came]
             return
-        if min(len(job.search.pool), len(job.check.pool)) < constants.MIN_INPUTS / 4:
-            self._notes.append(
-                f"Nothing was cut: it takes {constants.MIN_INPUTS} inputs to check a cut, "
-                "and hundreds to cut much."
-            )
+        if shortage := advice.too_few_inputs(state):
+            self._notes.append(shortage)
         else:
             self._search()
-        self._finalists = finalists(state)
+
+    @cached_property
+    def _choice(self) -> Choice:
+        if not (replayed := self._replayed):
+            return choose(self._state)
+        as_it_came = all(model.is_original for model in replayed.models)
+        return Choice([], [replayed, *[Proposal(replayed.models, exact=True)] * as_it_came])
 
     def _search(self) -> None:
         state = self._state
@@ -61,7 +62,7 @@ class StageRun:
             self._notes.append(stopped_early(stop))
             return
         could_cut = self._budget.allowed is not None and any(one.time_share for one in self._strategies)
-        if could_cut and not any(one.proposal.is_cut for one in state.candidates):
+        if could_cut and not any(one.model.is_cut for one in state.candidates):
             self._notes.append("There was no time to try any cut; give more --minutes.")
 
     def finish(
@@ -70,40 +71,35 @@ class StageRun:
         """Leaves the model that passes the final check in `place`. If `hurried`, there is no ablation."""
         job, state, budget = self.job, self._state, self._budget
         final, check, failures = first_passing(
-            self._finalists,
-            partial(StageCheck, job, budget, place, self._timing_seconds),
+            self._choice.proposals,
+            partial(StageCheck, state, self._request.keeps_original, place, self._timing_seconds),
             lambda proposal: proposal.describe(job.module),
             budget,
             state.evaluator,
         )
-        chosen = next((one for one in state.candidates if one.proposal is final), None)
-        adaptation = check.adaptation()
-        unchecked = budget.unchecked(job)
-        failed = [one for one, _ in failures]
+        stages, adaptation, unchecked = check.stages(), check.adaptation(), budget.unchecked(job)
+        # The report's layers, pictures and levers are those of the stage that answers most.
+        main = check.models[check.main_stage]
+        alone = next((one for one in state.candidates if one.model is main), None)
         explains = not (self._cut_short or hurried())
-        gains = ablation.gains(state, self._strategies, chosen) if chosen and explains else []
-        attempts = [
-            Attempt(
-                one.proposal.describe(job.module),
-                one.ms,
-                one.quality.score,
-                one.quality.agreement.value,
-                one.divergence,
-                None if budget.allowed is None else one.budget_used,
-                "chosen"
-                if one is chosen
-                else "failed the final check"
-                if one.proposal in failed
-                else "tried",
-            )
-            for one in state.candidates
-        ]
+        gains = ablation.gains(state, self._strategies, alone) if alone and explains else []
+        attempts = [self._attempt(one, final, [one for one, _ in failures]) for one in state.candidates]
+        if chosen := next(
+            (one for one in self._choice.finalists if one.proposal is final and one.thresholds), None
+        ):
+            attempts.append(cascade := self._cascade_attempt(chosen, check.speed.slimmed.ms))
+            gains += [Gain("Cascade", cascade.ms, cascade.agreement)] * bool(gains)
         summary = EncoderSummary(
             model=job.original.name,
             revision=job.original.revision,
             task=job.original.task,
             text=job.original.is_text,
             goal=str(budget),
+            verdict=budget.verdict(check.quality),
+            limits=advice.limits(state, self._choice.certified) if self._choice.certified else [],
+            stages=stages,
+            unfamiliar=100 * float(check.routed.unfamiliar.mean()) if check.model.source.detector else None,
+            altered=job.altered is not None,
             description=final.describe(job.module),
             quality=check.quality,
             speed=check.speed,
@@ -113,7 +109,7 @@ class StageRun:
             unchecked_classes=unchecked,
             notes=[*self._notes, *(note for _, note in failures), *self._cautions(final, unchecked)],
             levers_not_applicable=self._levers.not_applicable,
-            layers=ablation.layers(final.models[-1].module, job.module),
+            layers=ablation.layers(main.module, job.module),
             gains=gains,
             attempts=attempts,
             changes=list(ablation.changes(job, check.outputs).values()),
@@ -124,8 +120,48 @@ class StageRun:
         )
         return summary, check
 
+    def _attempt(self, one: Candidate, final: Proposal, failed: list[Proposal]) -> Attempt:
+        attempt = Attempt(
+            describe_model(one.model, self.job.module),
+            one.ms,
+            one.quality.score,
+            one.quality.agreement.value,
+            one.divergence,
+            None if self._budget.allowed is None else one.budget_used,
+        )
+        if final.models == (one.model,):
+            return replace(attempt, role="chosen")
+        lost = any(proposal.models == (one.model,) for proposal in failed)
+        return replace(attempt, role="failed the final check") if lost else attempt
+
+    def _cascade_attempt(self, chosen: Finalist, ms: float) -> Attempt:
+        job = self.job
+        outputs = composed(job.original.task, [one.outputs for one in chosen.stages], chosen.thresholds)
+        quality, divergence = (
+            self._budget.assess(outputs, job.search),
+            job.metric.divergence(outputs, job.search.outputs),
+        )
+        description = chosen.proposal.describe(job.module)
+        return Attempt(
+            description,
+            ms,
+            quality.score,
+            quality.agreement.value,
+            max(float(divergence), 1e-9),
+            None,
+            "chosen",
+        )
+
     def _cautions(self, final: Proposal, unchecked: list[str]) -> list[str]:
         job, notes = self.job, []
+        if job.altered:
+            notes.append(
+                "The original is so sure of this data that it was probably trained on it. So the bound "
+                "holds on altered copies too, which are as hard as new inputs. Unseen inputs, as "
+                "--eval-data, replace those."
+            )
+        if final.is_cut and not self._request.keeps_original:
+            notes.append("The original is not in the folder, so inputs unlike the data get no safer answer.")
         encoders = [model.module for model in final.models if isinstance(model.module, Encoder)]
         if not job.original.anatomy and (unused := self._levers.not_applicable):
             notes.append(f"These levers do not apply to this model: {', '.join(unused)}.")

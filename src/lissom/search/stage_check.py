@@ -1,42 +1,83 @@
 """A classifier or embedder in the final evaluation."""
 
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from lissom.metrics.margins import margin
+from lissom.compress.compressor import Split
+from lissom.models.model import Stage
 from lissom.nn import Encoder
-from lissom.results import Adaptation, Effort, Latency, Speed
-from lissom.runtime.backends import run_all
-from lissom.runtime.cascade import Cascade
+from lissom.results import Adaptation, Effort, Latency, Speed, StageShare
+from lissom.runtime.backends import Runner, run_pool
+from lissom.runtime.cascade import Routed
+from lissom.runtime.graph import parameter_count
 from lissom.runtime.opening import save_and_load
-from lissom.runtime.timing import summarise, time_in_turns, timing_batches
+from lissom.runtime.timing import seconds_by_stage, summarise, time_in_turns, timing_batches
 from lissom.runtime.workload import return_free_memory
-from lissom.search.budget import StageBudget
-from lissom.search.candidate import Proposal
-from lissom.search.job import Job
+from lissom.search.candidate import Proposal, describe_model
 from lissom.search.plan import Plan
+from lissom.search.state import SearchState
 
 _EFFORTS = (0, 0.5, 1, 2, 4)
 
 
 class StageCheck:
-    """Saves a proposal in `place` and loads it again. Timing may take about `seconds`."""
+    """Saves a proposal in `place` and loads it again. Timing may take about `seconds`.
+
+    One that is specialised to the data gets a detector of unfamiliar inputs, and perhaps the `fallback`.
+    """
 
     def __init__(
-        self, job: Job, budget: StageBudget, place: Path, seconds: float, proposal: Proposal
+        self, state: SearchState, fallback: bool, place: Path, seconds: float, proposal: Proposal
     ) -> None:
+        job, budget, models = state.job, state.budget, [*proposal.models]
         self._job, self._budget, self._seconds = job, budget, seconds
-        steps, teacher = tuple(model.steps for model in proposal.models), job.baseline.teacher.runtime
+        steps, teacher = tuple(model.steps for model in models), job.baseline.teacher.runtime
         plan = Plan(steps, proposal.thresholds, job.seed, job.drawn, teacher).to_json()
+        detector = state.evaluator.detector(models[0]) if proposal.is_cut else None
+        models += [state.uncut] * bool(fallback and detector and not models[-1].is_original)
+        thresholds = [*proposal.thresholds, 0][: len(models) - 1]
+        stages = [Stage(one.module, own) for one, own in zip(models, (*thresholds, None), strict=True)]
         return_free_memory()
-        self.model = save_and_load(
-            place, job.result_of(proposal.stages), job.workload, job.provenance, plan, proposal.exact
+        self.models, self.model = (
+            models,
+            save_and_load(
+                place,
+                replace(job.result_of(stages), detector=detector),
+                job.workload,
+                job.provenance,
+                plan,
+                proposal.exact,
+                ends_in_original=len(models) > 1 and models[-1].is_original,
+            ),
         )
-        self.outputs = run_all(self.model.runner, job.check.pool.batches(job.workload.batch_size))
-        self.quality, self.size = budget.assess(self.outputs, job.check), proposal.parameters / job.parameters
+        self._known: dict[tuple[int, Runner], dict[int, Tensor]] = {}
+        self.routed, *others = (self._routed(split) for split in job.checks)
+        self.outputs, self.size = self.routed.outputs, proposal.parameters / job.parameters
+        self.quality = budget.bounded(
+            [one.outputs for one in (self.routed, *others)], job.checks, proposal.exact
+        )
+
+    @property
+    def main_stage(self) -> int:
+        """The one that answers most."""
+        return int(np.bincount(self.routed.stages).argmax())
+
+    def _routed(self, split: Split, effort: float = 1) -> Routed:
+        lengths = np.zeros(len(split.pool)) if split.pool.lengths is None else split.pool.lengths
+        return replace(self.model.cascade, effort=effort).route(lengths, partial(self._run, split))
+
+    def _run(self, split: Split, runner: Runner, rows: np.ndarray) -> Tensor:
+        """No stage runs twice on one input, however many efforts are tried."""
+        known = self._known.setdefault((id(split), runner), {})
+        if new := [row for row in rows.tolist() if row not in known]:
+            outputs = run_pool(runner, split.pool.subset(new), self._job.workload.batch_size)
+            known.update(zip(new, outputs, strict=True))
+        return torch.stack([known[row] for row in rows.tolist()])
 
     @property
     def speedup(self) -> float:
@@ -54,12 +95,11 @@ class StageCheck:
             teacher.run if model.engine == teacher.runtime else teacher.program.start(model.engine, workload)
         )
         runners = {"PyTorch fp32": baseline.upstream, "uncut": uncut, "slimmed": model.runner}
-        sweeps = {"slimmed": timing_batches(pool, workload)} if model.is_adaptive else {}
+        varies = model.is_adaptive or bool(self.routed.stages.any())
+        sweeps = {"slimmed": timing_batches(pool, workload)} if varies else {}
         times = time_in_turns(runners, timing_batches(pool, workload, turns), turns, sweeps)
         titles = "PyTorch fp32", model.engine.title(), model.runtime
-        original, on_runtime, slimmed = map(
-            summarise, titles, times.values(), (False, False, model.is_adaptive)
-        )
+        original, on_runtime, slimmed = map(summarise, titles, times.values(), (False, False, varies))
         calls = times["slimmed"] * workload.batch_size
         return Speed(
             batch_size=workload.batch_size,
@@ -76,21 +116,32 @@ class StageCheck:
     @cached_property
     def compute(self) -> float | None:
         """If inputs decide it, their mean share of an encoder's multiply-adds."""
-        if not (self.model.is_adaptive and isinstance(self._job.module, Encoder)):
+        if not (self.model.is_adaptive and all(isinstance(one.module, Encoder) for one in self.models)):
             return None
         batches = self._job.check.pool.batches(self._job.workload.batch_size)
         return float(torch.cat([self.model.decide(batch).compute for batch in batches]).mean())
 
     def adaptation(self) -> Adaptation | None:
-        split, size = self._job.check, self._job.workload.batch_size
-        if not isinstance(cascade := self.model.runner, Cascade):
+        if not self.model.source.earlier:
             return Adaptation(self.compute, None, []) if self.model.is_adaptive else None
-        each, efforts = [run_all(stage, split.pool.batches(size)) for stage in cascade.runners], {}
+        efforts = {}
         for effort in _EFFORTS:
-            outputs = each[-1]
-            for own, threshold in reversed([*zip(each, cascade.thresholds, strict=False)]):
-                unsure = margin(cascade.task, own) < effort * threshold
-                outputs = torch.where(unsure[:, None], outputs, own)
-            score = self._budget.assess(outputs, split).score
-            efforts[effort] = Effort(effort, 100 * float(unsure.float().mean()), score)
+            routed = self._routed(self._job.check, effort)
+            score = self._budget.assess(routed.outputs, self._job.check).score
+            efforts[effort] = Effort(effort, 100 * float((routed.stages > 0).mean()), score)
         return Adaptation(self.compute, efforts[1].escalated, list(efforts.values()))
+
+    def stages(self) -> list[StageShare]:
+        job, routed = self._job, self.routed
+        batches = timing_batches(job.check.pool, job.workload)
+        seconds = seconds_by_stage(self.model.cascade, batches) if routed.stages.any() else [1, 0]
+        return [
+            StageShare(
+                describe_model(model, job.module),
+                parameter_count(model.module),
+                100 * float(routed.reached[stage].mean()),
+                100 * float((routed.stages == stage).mean()),
+                100 * seconds[min(stage, len(seconds) - 1)] / sum(seconds),
+            )
+            for stage, model in enumerate(self.models)
+        ]

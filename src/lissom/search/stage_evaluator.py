@@ -15,18 +15,18 @@ from lissom.data.batch import Batch
 from lissom.data.tensors import TensorPreprocessing
 from lissom.errors import BudgetError
 from lissom.metrics.guards import MIN_CLASS_INPUTS
-from lissom.runtime.backends import Program, Runner, Runtime, run_all
-from lissom.runtime.cascade import Cascade, later_workload
-from lissom.runtime.graph import body_and_head
+from lissom.metrics.novelty import Detector, has_hidden_features, parted
+from lissom.runtime.backends import Program, Runner, Runtime, run_pool
+from lissom.runtime.graph import body_and_head, has_gates, is_int8, parameter_count
 from lissom.runtime.probe import Probe
 from lissom.runtime.selection import select_backend
 from lissom.runtime.timing import time_in_turns, timing_batches
 from lissom.runtime.workload import return_free_memory
 from lissom.search import constants
-from lissom.search.budget import StageBudget
-from lissom.search.candidate import Candidate, Proposal, describe_model
+from lissom.search.candidate import Candidate, describe_model
 from lissom.search.evaluator import Clock, Evaluator
 from lissom.search.job import Job
+from lissom.search.stage_budget import StageBudget
 
 
 class StageEvaluator(Evaluator):
@@ -40,12 +40,15 @@ class StageEvaluator(Evaluator):
         )
         self.runtime, self.candidate_seconds = baseline.teacher.runtime, baseline.seconds
         self._step_seconds_per_ms, self._turns = 0.0, 12 if job.original.is_text else 5
+        # The training steps that strategies wanted, and those that there was time for.
+        self.steps_wanted, self.steps_afforded = 0, 0
+        self._checked: dict[Candidate, list[Tensor]] = {}
         compiles = job.workload.device != "cpu" and not job.original.is_text
         self._reserve = (
             constants.FINAL_UNITS * baseline.seconds
             + constants.FINAL_SHARE * clock.seconds
             + compiles * min(constants.COMPILING_SECONDS, 0.5 * clock.seconds)
-            + 2 * len(job.check.pool) * baseline.teacher_ms / 1000
+            + 3.5 * len(job.checks) * len(job.check.pool) * baseline.teacher_ms / 1000
         )
 
     @property
@@ -64,7 +67,9 @@ class StageEvaluator(Evaluator):
     def affordable_steps(self, epochs: float, ms: float, seconds: float) -> int:
         """The steps in these `epochs`, or as many as fit the `seconds`, for a model that takes `ms`."""
         wanted = epochs * max(len(self.job.train.pool), 400) / self.compressor.training_batch
-        return max(0, math.floor(min(wanted, seconds / self._step_seconds(ms))))
+        steps = max(0, math.floor(min(wanted, seconds / self._step_seconds(ms))))
+        self.steps_wanted, self.steps_afforded = self.steps_wanted + int(wanted), self.steps_afforded + steps
+        return steps
 
     def _step_seconds(self, ms: float) -> float:
         # Before any step has been timed: the teacher's pass, and three of the student's in PyTorch.
@@ -110,7 +115,7 @@ class StageEvaluator(Evaluator):
         return self._divergence(self.outputs(model, split), split)
 
     def time(self, models: Sequence[Compressed]) -> list[float]:
-        return self._milliseconds([self._start(Proposal((model,)), self.runtime) for model in models])
+        return self._milliseconds([self._start(model, self.runtime) for model in models])
 
     def evaluate(
         self,
@@ -128,42 +133,55 @@ class StageEvaluator(Evaluator):
         """
         description = describe_model(Compressed(parent.module, (*parent.steps, *steps)), self.job.module)
         with self.traced(activity, description, **predicted or {}) as measured:
-            proposal = Proposal((self.apply(parent, *steps),))
-            runtime, runner = self._select(proposal, runtimes) if runtimes else (self.runtime, None)
-            candidate = self._measure(proposal, runtime, runner, outputs, None, measured)
-        self.trace[-1] = entry = replace(self.trace[-1], model=proposal.describe(self.job.module))
-        if proposal.is_cut:
+            model = self.apply(parent, *steps)
+            runtime, runner = self._select(model, runtimes) if runtimes else (self.runtime, None)
+            one = self._measure(model, runtime, runner or self._start(model, runtime), outputs)
+            measured |= {"ms": one.ms, "budget_used": one.budget_used, "divergence": one.divergence}
+        self.trace[-1] = entry = replace(self.trace[-1], model=describe_model(model, self.job.module))
+        if model.is_cut:
             self.candidate_seconds = entry.seconds
-        return candidate
-
-    def evaluate_cascade(self, proposal: Proposal, ms: float, budget_used: float) -> Candidate:
-        """Its threshold was fitted on the search split, so its predicted `budget_used` stands."""
-        with self.traced("Measuring", proposal.describe(self.job.module), ms=ms) as measured:
-            return self._measure(proposal, self.runtime, None, None, budget_used, measured)
+        return one
 
     def _measure(
-        self,
-        proposal: Proposal,
-        runtime: Runtime,
-        runner: Runner | None,
-        outputs: Tensor | None,
-        budget_used: float | None,
-        measured: dict[str, float],
+        self, model: Compressed, runtime: Runtime, runner: Runner, outputs: Tensor | None
     ) -> Candidate:
         job, split, budget = self.job, self.job.search, self.budget
-        runner = runner or self._start(proposal, runtime)
-        outputs = self._run(runner) if outputs is None else outputs
+        outputs = self._run(runner, split) if outputs is None else outputs
         quality, divergence = budget.assess(outputs, split), self._divergence(outputs, split)
-        used = budget.used_by(outputs, split) if budget_used is None else budget_used
-        keeps_classes = not budget.lost_classes(quality)
-        if not keeps_classes or self._weakens_rare_class(runner):
+        used, keeps_classes = budget.used_by(outputs, split), not budget.lost_classes(quality)
+        rare = tuple(runner(views).cpu() for views, _ in self._rare_views)
+        if not keeps_classes or any(map(job.metric.fades, rare, self.rare_answers)):
             used = max(used, constants.LOST_CLASS_USE)
-        ms = self._mean_milliseconds(runner) if proposal.adaptive_levers else self._milliseconds([runner])[0]
-        measured |= {"ms": ms, "budget_used": used, "divergence": divergence}
-        speedup, size = job.baseline.upstream_ms / ms, proposal.parameters / job.parameters
+        ms = self._mean_milliseconds(runner) if has_gates(model.module) else self._milliseconds([runner])[0]
+        speedup, size = job.baseline.upstream_ms / ms, parameter_count(model.module) / job.parameters
         return Candidate(
-            proposal, runtime, ms, speedup, size, quality, divergence, used, keeps_classes, outputs
+            model, runtime, ms, speedup, size, quality, divergence, used, keeps_classes, outputs, rare
         )
+
+    def check_outputs(self, candidate: Candidate) -> list[Tensor]:
+        """For each of the job's checks. Only certification may ask."""
+        if candidate not in self._checked:
+            with self.traced("Certifying", describe_model(candidate.model, self.job.module)):
+                runner = self._start(candidate.model, candidate.runtime)
+                self._checked[candidate] = [self._run(runner, split) for split in self.job.checks]
+        return self._checked[candidate]
+
+    def detector(self, model: Compressed) -> Detector | None:
+        """Of inputs that are unlike the data, by this first stage's features; if there is data to fit it."""
+        job, task = self.job, self.job.original.task
+        if min(len(job.train.pool), len(job.search.pool)) < constants.MIN_INPUTS / 4:
+            return None
+        program = Program(
+            model.module, job.baseline.teacher.program.example, hidden=has_hidden_features(task)
+        )
+        runner = program.start(
+            self.runtime if is_int8(model.module) else job.baseline.teacher.runtime, job.workload
+        )
+        seen, held_out = (
+            parted(task, job.search.outputs.shape[1], self._run(runner, split).numpy())[1]
+            for split in (job.train.sample(constants.HELD_OUT, job.seed), job.search)
+        )
+        return Detector.fit(seen, held_out, job.train.pool.lengths)
 
     def _divergence(self, outputs: Tensor, split: Split) -> float:
         return max(float(self.job.metric.divergence(outputs, split.outputs)), 1e-9)
@@ -177,23 +195,17 @@ class StageEvaluator(Evaluator):
         return_free_memory()
         return Program(model.module, self.job.baseline.teacher.program.example)
 
-    def _start(self, proposal: Proposal, runtime: Runtime) -> Runner:
-        workload = self.job.workload
-        first, *later = map(self._program, proposal.models)
-        runners = [
-            first.start(runtime, workload),
-            *(one.start(runtime, later_workload(workload)) for one in later),
-        ]
-        return Cascade(self.job.original.task, runners, proposal.thresholds) if later else runners[0]
+    def _start(self, model: Compressed, runtime: Runtime) -> Runner:
+        return self._program(model).start(runtime, self.job.workload)
 
-    def _select(self, proposal: Proposal, runtimes: Sequence[Runtime]) -> tuple[Runtime, Runner]:
-        (model,), pool = proposal.models, self.job.search.pool
+    def _select(self, model: Compressed, runtimes: Sequence[Runtime]) -> tuple[Runtime, Runner]:
+        pool = self.job.search.pool
         probe = Probe.of(model.module, pool.batch(range(min(8, len(pool)))))
         selection = select_backend(self._program(model), runtimes, self.job.workload, probe)
         return selection.winner, selection.runners[selection.winner]
 
-    def _run(self, runner: Runner) -> Tensor:
-        return run_all(runner, self.job.search.pool.batches(self.job.workload.batch_size))
+    def _run(self, runner: Runner, split: Split) -> Tensor:
+        return run_pool(runner, split.pool, self.job.workload.batch_size)
 
     @cached_property
     def _timing_batches(self) -> list[Batch]:
@@ -212,8 +224,9 @@ class StageEvaluator(Evaluator):
         )
         return baseline.teacher_ms * float(times[1].mean() / np.median(times[0]))
 
-    def _weakens_rare_class(self, runner: Runner) -> bool:
-        return any(self.job.metric.fades(runner(views).cpu(), wanted) for views, wanted in self._rare_views)
+    @property
+    def rare_answers(self) -> list[Tensor]:
+        return [wanted for _, wanted in self._rare_views]
 
     @cached_property
     def _rare_views(self) -> list[tuple[Batch, Tensor]]:

@@ -31,7 +31,7 @@ class SearchState:
     @property
     def uncut_ms(self) -> float:
         """The time of the original once it is finished as every model is."""
-        return next(one.ms for one in self.candidates if one.proposal.models[0].steps[1:] == self.finishing)
+        return next(one.ms for one in self.candidates if one.model.steps[1:] == self.finishing)
 
     @property
     def ms_to_beat(self) -> float:

@@ -11,6 +11,7 @@ from torch import Tensor
 from lissom.data import splits
 from lissom.data.batch import Batch, batch_size
 from lissom.data.documents import BATCH_TOKENS, DocumentPreprocessing, real, token_count
+from lissom.data.near_duplicates import groups_of
 from lissom.data.pool import Pool, Reader, nothing_readable
 from lissom.data.sources import Example
 from lissom.errors import DataError
@@ -20,8 +21,8 @@ from lissom.results import DataUse, Perplexity
 from lissom.training.teacher_cache import TeacherCache
 
 MIN_TEXTS, MAX_TEXTS = 24, 40_000
-# The search and the final check each take one text in this many.
-_HELD_OUT = 8
+# The share of the texts for the search, and for the final check.
+_HELD_OUT = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -56,14 +57,26 @@ def read_texts(
     # Read first, so that a text in both places is kept here and never trained on.
     check = read(set_aside) if set_aside else None
     pool = read(examples)
-    if len(pool) < MIN_TEXTS or (check is not None and len(check) < 2):
+    groups, *aside = groups_of(pool, *[check] if check else [])
+    if len(set(groups)) < MIN_TEXTS or (check is not None and len(check) < 2):
         raise DataError(
             f"it takes {MIN_TEXTS} different texts to cut a language model, "
             "and two more in any data for the check; "
             "give more, one a line or a row"
         )
-    train, search, held = map(pool.subset, splits.three_ways(np.zeros(len(pool)), _HELD_OUT, not check, seed))
-    check = check or held
+    free = np.flatnonzero(~np.isin(groups, aside))
+    pool, groups = pool.subset(free), groups[free]
+    *steering, held = splits.three_ways(
+        np.zeros(len(pool)), _HELD_OUT, _HELD_OUT * (not check), seed, None, groups
+    )
+    train, search = map(pool.subset, steering)
+    if not (len(train) and len(search)):
+        raise DataError("the texts are near-duplicates of those for the check; give others for one of them")
+    # The bound counts texts, so the check has one of each group.
+    check, checked = (check, aside[0]) if check else (pool.subset(held), groups[held])
+    check = (
+        check.subset(np.sort(np.unique(checked, return_index=True)[1])) if len(set(checked)) > 1 else check
+    )
     sizes = len(train), len(search), len(check), len(examples) + len(set_aside or ())
     return Texts(
         train,

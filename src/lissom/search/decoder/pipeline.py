@@ -12,7 +12,7 @@ from lissom.models.families.decoder import Decoder
 from lissom.results import Generation, LanguageAttempt, LanguageSpeed, LanguageSummary
 from lissom.runtime.backends import precision_name
 from lissom.runtime.workload import versions
-from lissom.search.budget import Budget
+from lissom.search.budget import DecoderBudget
 from lissom.search.decoder import strategy, throughput
 from lissom.search.decoder.evaluator import DecoderCandidate, DecoderEvaluator, DecoderPlan
 from lissom.search.final_evaluation import first_passing
@@ -27,7 +27,13 @@ class DecoderCheck:
 
     compute = None
 
-    def __init__(self, evaluator: DecoderEvaluator, place: Path, candidate: DecoderCandidate | None) -> None:
+    def __init__(
+        self,
+        evaluator: DecoderEvaluator,
+        budget: DecoderBudget,
+        place: Path,
+        candidate: DecoderCandidate | None,
+    ) -> None:
         language, texts, size = evaluator.language, evaluator.texts.check, evaluator.workload.batch_size
         for file in place.iterdir():
             file.unlink()
@@ -41,7 +47,8 @@ class DecoderCheck:
             earlier = throughput.measure_throughput([beside.pop()], texts, size)
         gc.collect()
         self.decoder = languages.reopened(place, evaluator.dtype, evaluator.workload.device)
-        self.quality, self.size = evaluator.check.perplexity(self.decoder), candidate.size if candidate else 1
+        self.quality = budget.bounded(evaluator.check.perplexity(self.decoder), not candidate)
+        self.size = candidate.size if candidate else 1
         self.before, self.after = (
             *earlier,
             *throughput.measure_throughput([*beside, self.decoder], texts, size),
@@ -61,7 +68,7 @@ def _linked(source: str, target: str) -> None:
 class DecoderRun:
     """Searches as it is made, or replays a `plan`. `finish` then does the rest."""
 
-    def __init__(self, evaluator: DecoderEvaluator, budget: Budget, plan: DecoderPlan | None) -> None:
+    def __init__(self, evaluator: DecoderEvaluator, budget: DecoderBudget, plan: DecoderPlan | None) -> None:
         self._evaluator, self._budget, self._notes = evaluator, budget, list[str]()
         try:
             evaluator.replay(plan) if plan else strategy.search(evaluator, budget)
@@ -73,6 +80,18 @@ class DecoderRun:
         by_budget = budget.allowed is not None or (budget.size, budget.speedup) == (1, None)
         self._finalists = [*finalists, *[None] * (plan.outline == evaluator.whole if plan else by_budget)]
 
+    def _certified(self) -> list[DecoderCandidate | None]:
+        """The smaller of two finalists is tested only if the safer passes, so they count as one test."""
+        evaluator, finalists = self._evaluator, self._finalists
+        if self._budget.allowed is None or len(finalists) < 3 or not (safer := finalists[1]):
+            return finalists
+        with evaluator.traced("Certifying", self._describe(safer)):
+            evaluator.take_original()
+            gc.collect()
+            decoder = languages.reopened(safer.place, evaluator.dtype, evaluator.workload.device)
+            quality = self._budget.bounded(evaluator.check.perplexity(decoder), False)
+        return finalists[2:] if self._budget.unproven(quality) else finalists
+
     def _describe(self, candidate: DecoderCandidate | None) -> str:
         return candidate.plan.outline.describe(self._evaluator.whole) if candidate else "uncut"
 
@@ -83,7 +102,11 @@ class DecoderRun:
         workload = evaluator.workload
         takes = evaluator.texts.train.preprocessing
         final, check, failures = first_passing(
-            self._finalists, partial(DecoderCheck, evaluator, place), self._describe, self._budget, evaluator
+            self._certified(),
+            partial(DecoderCheck, evaluator, self._budget, place),
+            self._describe,
+            self._budget,
+            evaluator,
         )
         notes, failed = [*self._notes, *(note for _, note in failures)], [one for one, _ in failures]
         if not final:
@@ -116,6 +139,7 @@ class DecoderRun:
             model=language.name,
             revision=language.revision,
             goal=str(self._budget),
+            verdict=self._budget.verdict(check.quality),
             description=self._describe(final),
             quality=check.quality,
             speed=LanguageSpeed(

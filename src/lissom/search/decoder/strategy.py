@@ -46,9 +46,9 @@ def finalists(candidates: list[DecoderCandidate], budget: Budget) -> list[Decode
 
 
 def _cautious_rise(candidate: DecoderCandidate) -> float:
-    """In nats a token, with a standard error of the search's own estimate added."""
+    """In nats a token, with room for the final check's bound and for the error of this estimate."""
     loss = candidate.quality.loss
-    return math.log1p((loss.value + (loss.high - loss.value) / Z) / 100)
+    return math.log1p((loss.value + constants.DECODER_CAUTION * (loss.high - loss.value) / Z) / 100)
 
 
 def _refuse_out_of_reach(space: SearchSpace, budget: Budget) -> None:

@@ -18,7 +18,8 @@ from lissom.compress.shape import Prune, Shape
 from lissom.compress.token_reduction import methods, without_unused
 from lissom.models.model import Model
 from lissom.runtime.graph import has_gates, in_float
-from lissom.search import cascades, constants
+from lissom.search import constants
+from lissom.search.cascades import Composer
 from lissom.search.constants import RoundConfig
 from lissom.search.shapes import latency, sensitivity
 from lissom.search.shapes.chooser import Chooser, Observation, at_most, reweighted
@@ -71,6 +72,8 @@ class Pruning(Strategy):
             self._chooser.refuse_out_of_reach(self._space(state.original, LeverWeights()))
         incumbent = self._try_rivals(self._first_guess())
         rounds = constants.ROUNDS if self._has_ample_time else constants.FEW_ROUNDS
+        # Behind a cascade there is always the original.
+        rounds = tuple(one for one in rounds if not (one.safer and self.budget.backed))
         for place in range(len(rounds)):
             if evaluator.candidates_left < 1:
                 break
@@ -88,16 +91,18 @@ class Pruning(Strategy):
         trials, results = list({config.shape: config for config in configs}.values()), []
         seconds = 0.3 * evaluator.seconds_left / len(trials)
         steps = evaluator.affordable_steps(constants.FIRST_STAGE_TRIAL_EPOCHS, trials[0].ms, seconds)
+        composer = Composer(self.state)
         for config in trials:
             if evaluator.candidates_left < 2 + (config is not trials[0]):
                 break
             model = self._distilled(original, config, steps)
-            pairing = cascades.best_pairing(self.state, evaluator.outputs(model, self.job.search), config.ms)
-            results.append((pairing.ms if pairing else config.ms + to_beat, model, config))
+            results.append(
+                (composer.best_ms(evaluator.outputs(model, self.job.search), config.ms), model, config)
+            )
         if not results:
             return
         ms, model, config = min(results, key=lambda result: result[0])
-        if self.state.named or ms < 1.2 * to_beat:
+        if self.state.named or ms < 1.2 * composer.best_ms():
             seconds = evaluator.seconds_left - 2.5 * evaluator.candidate_seconds
             steps = evaluator.affordable_steps(constants.FIRST_STAGE_EPOCHS, config.ms, seconds)
             self.state.add(self._distilled(model, config, steps), ms=config.ms)
@@ -191,8 +196,8 @@ class Pruning(Strategy):
 
     def _advance(self, incumbent: Incumbent, rounds: tuple[RoundConfig, ...]) -> Incumbent:
         """Takes the first of the `rounds` that are left, unless it has nothing to add."""
-        (epochs, fallback), evaluator, observed = rounds[0], self.evaluator, incumbent.observed
-        limit = self.budget.fallback_ratio if fallback else self._aim()
+        (epochs, safer), evaluator, observed = rounds[0], self.evaluator, incumbent.observed
+        limit = self.budget.safer_ratio if safer else self._aim()
         parent, space = incumbent.model, self._space(incumbent.model, self._weights)
         config, cost = self._chooser.choose(space, observed, limit, True if epochs else space.same_weights)
         if epochs:
@@ -202,10 +207,8 @@ class Pruning(Strategy):
             )
             if fresh_cost < 0.9 * cost or cost == math.inf:
                 config, cost, parent = fresh, fresh_cost, self.state.original
-        optional = fallback or not epochs or not incumbent.learning
-        if optional and (
-            config.shape == observed.config.shape or self._served(cost, limit if fallback else 1)
-        ):
+        optional = safer or not epochs or not incumbent.learning
+        if optional and (config.shape == observed.config.shape or self._served(cost, limit if safer else 1)):
             evaluator.note("Skipped a round that had nothing to add")
             return incumbent
         spare = evaluator.seconds_left - evaluator.candidate_seconds * sum(
@@ -226,7 +229,7 @@ class Pruning(Strategy):
             budget_used=used,
             divergence=expected,
         )
-        if fallback:
+        if safer:
             return incumbent
         if weights := reweighted(self._weights, observed, advanced.observed, self.job.metric.power):
             evaluator.note("Went back from a lever that broke the budget")
@@ -235,7 +238,7 @@ class Pruning(Strategy):
         return replace(advanced, learning=advanced.divergence < constants.STILL_LEARNING * expected)
 
     def _aim(self) -> float:
-        settled = any(one.proposal.is_cut and one.budget_used <= 1 for one in self.state.candidates)
+        settled = any(one.model.is_cut and one.budget_used <= 1 for one in self.state.candidates)
         return (
             constants.AIM
             if self.budget.allowed is None or settled or self._has_ample_time

@@ -38,7 +38,7 @@ class Quantization(Strategy):
             except ModelError:
                 evaluator.note("No runtime runs the model in int8")
                 break
-            if not is_int8(candidate.proposal.models[0].module):
+            if not is_int8(candidate.model.module):
                 break
             state.candidates.append(candidate)
             if candidate.ms > constants.INT8_GAIN * float_ms:
@@ -47,7 +47,7 @@ class Quantization(Strategy):
             if self._leaves_room(candidate):
                 break
         if chosen:
-            evaluator.runtime, state.finishing = chosen.runtime, chosen.proposal.models[0].steps[-1:]
+            evaluator.runtime, state.finishing = chosen.runtime, chosen.model.steps[-1:]
 
     def _leaves_room(self, candidate: Candidate) -> bool:
         if self.budget.allowed is None:

@@ -65,7 +65,7 @@ class Resizing(Strategy):
             attempt(share)
         # Half-way between the sizes on either side of the budget's edge.
         ratios[1] = min(
-            self.state.constraint_ratio(one) for one in self.state.candidates if not one.proposal.is_cut
+            self.state.constraint_ratio(one) for one in self.state.candidates if not one.model.is_cut
         )
         shares = sorted(ratios)
         for smaller, larger in pairwise(shares):

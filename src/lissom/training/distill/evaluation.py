@@ -10,6 +10,7 @@ from torch import Tensor
 from lissom.data.batch import Batch
 from lissom.data.labels import UNLABELLED, Classes, match_labels
 from lissom.metrics.language import PerplexityTally
+from lissom.metrics.metric import Truth
 from lissom.metrics.tasks import metric_of
 from lissom.results import Perplexity, Quality, Task
 from lissom.training.distill.feeds import FeedBatch
@@ -40,8 +41,8 @@ class Scorer:
             self.task, self.classes, named if len(named) == len(ours) else [None] * len(ours)
         )
         usable = np.count_nonzero(labels != UNLABELLED) > 1
-        return metric_of(self.task, theirs, labels, classes.names).assess(
-            ours, theirs, labels if usable else None
+        return metric_of(self.task, theirs, labels, classes.names, "cosine").assess(
+            ours, Truth(theirs, labels if usable else None)
         )
 
 

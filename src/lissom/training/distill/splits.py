@@ -110,7 +110,8 @@ class DistillReader:
         )
 
     def _three_ways(self, inputs: int, needs_check: bool) -> tuple[np.ndarray, ...]:
-        return splits.three_ways(np.zeros(inputs), inputs // _held_out(inputs), needs_check, self.seed)
+        share = _held_out(inputs) / inputs
+        return splits.three_ways(np.zeros(inputs), share, share * needs_check, self.seed)
 
     def _of_indexed(self, feed: Indexed, check: Indexed | Fixed | None) -> DistillSplits:
         taken = set(check.contents if check else ())
