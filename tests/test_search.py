@@ -30,7 +30,7 @@ def fastest_within_budget(run, specs):
 
 
 def test_where_only_resolution_is_cheap_it_finds_the_smallest_grid_that_fits():
-    run = simulate(World(resolution=0.35), ONE_STAGE)
+    run = simulate(World(resolution=0.35), ONE_STAGE, max_drop=2)
     original = run.evaluator.job.module.spec
     best, ms = fastest_within_budget(
         run, [with_grid(original, grid) for grid in coarser_grids(original.stem)]
@@ -124,7 +124,7 @@ def test_when_every_cut_fails_the_final_check_the_result_is_plain_int8():
 
 
 def test_int8_that_was_forecast_to_fail_still_gets_the_final_check():
-    run = simulate(World(int8=0.12), "int8", max_drop=0.5)
+    run = simulate(World(int8=0.12), "int8", max_drop=1.2)
     (int8,) = (one for one in run.state.candidates if one.model.module.spec.int8)
     assert int8.budget_used > 1 and run.final.models == (int8.model,)
 

@@ -53,7 +53,7 @@ def guarded(family, place, threshold=0.0):
     if model.is_text:
         detector, lengths = replace(detector, lengths=(5, 20)), inputs["attention_mask"].sum(1).numpy()
         unfamiliar |= (lengths < 5) | (lengths > 20)
-    onward = unfamiliar | (np.diff(np.sort(first)[:, -2:])[:, 0] < threshold)
+    onward = unfamiliar | (np.ptp(np.sort(first)[:, -2:], axis=1) < threshold)
     model = replace(model, earlier=(Stage(weak, threshold),), detector=detector)
     folder.write_model(place, model, exact=True, ends_in_original=True)
     return inputs, unfamiliar, np.where(onward[:, None], last, first)

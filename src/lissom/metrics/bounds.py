@@ -5,12 +5,11 @@ import math
 import numpy as np
 from scipy import optimize, special
 
-# The continuity correction, in inputs. With it the bound for a plain count is never under the exact one.
-_CORRECTION = 0.5
 
-
-def normal_quantile(confidence: float) -> float:
-    return float(special.ndtri(confidence / 100))
+def _terms(confidence: float) -> tuple[float, float]:
+    """The normal quantile; and a continuity correction, so that no count's bound is under the exact one."""
+    z = float(special.ndtri(confidence / 100))
+    return z, max(0.5, 0.7 - z * z / 6)
 
 
 def upper_bound(losses: np.ndarray, groups: np.ndarray, confidence: float) -> float:
@@ -19,7 +18,7 @@ def upper_bound(losses: np.ndarray, groups: np.ndarray, confidence: float) -> fl
     A score test whose variance is that of the likeliest distribution with the tested mean, where a total
     loss is possible even if none was seen. For losses of -1, 0 and 1 that is Tango's test.
     """
-    known = ~np.isnan(losses)
+    known, (z, correction) = ~np.isnan(losses), _terms(confidence)
     if not known.any():
         return 100.0
     _, members, sizes = np.unique(groups[known], return_inverse=True, return_counts=True)
@@ -36,9 +35,7 @@ def upper_bound(losses: np.ndarray, groups: np.ndarray, confidence: float) -> fl
 
     def excess(strength: float) -> float:
         mean, variance = tilted(strength)
-        return (
-            mean - observed - _CORRECTION / count - normal_quantile(confidence) * math.sqrt(variance / count)
-        )
+        return mean - observed - correction / count - z * math.sqrt(variance / count)
 
     bound = tilted(optimize.brentq(excess, 0, 80))[0] if excess(80) > 0 else 1
     # A large group that does badly costs the user as many answers as it has rows.
@@ -47,12 +44,12 @@ def upper_bound(losses: np.ndarray, groups: np.ndarray, confidence: float) -> fl
 
 def expected_bound(loss: float, variance: float, count: float, confidence: float) -> float:
     """About what `upper_bound` gives for `count` losses, in points, that have this mean and variance."""
-    z2, step = normal_quantile(confidence) ** 2, 100 / max(count, 1)
-    spread = z2 * step * (variance / 100 + _CORRECTION * step) + (z2 * step / 2) ** 2
-    return loss + (_CORRECTION + z2 / 2) * step + math.sqrt(spread)
+    (z, correction), step = _terms(confidence), 100 / max(count, 1)
+    spread = z**2 * step * (variance / 100 + correction * step) + (z**2 * step / 2) ** 2
+    return loss + (correction + z**2 / 2) * step + math.sqrt(spread)
 
 
 def inputs_needed(allowed: float, confidence: float, lost: int = 0) -> float:
     """The fewest independent inputs that bound a loss by `allowed` points, if this many are `lost`."""
-    z = normal_quantile(confidence)
-    return 100 * ((z + math.sqrt(z * z + 4 * (lost + _CORRECTION))) / 2) ** 2 / max(allowed, 1e-9)
+    z, correction = _terms(confidence)
+    return 100 * ((z + math.sqrt(z * z + 4 * (lost + correction))) / 2) ** 2 / max(allowed, 1e-9)

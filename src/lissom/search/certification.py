@@ -21,6 +21,7 @@ from lissom.search.state import SearchState
 
 # Of the certified finalists, counted from the fastest, those that are saved in turn until one passes.
 _RETREAT = (0, 2, 6)
+_PLAINLY_SAFE = 0.3
 
 
 class Certified(NamedTuple):
@@ -67,15 +68,18 @@ def sequence(state: SearchState) -> list[Finalist]:
     else:
         sound = (one for one in others if one.keeps_classes)
         found, target = [Finalist((one,), (), one.ms, one.budget_used) for one in sound], 1
-    found = [Finalist((uncut,), (), uncut.ms, -1), *found]
-    if not state.named:
-        return _front(found)
-    most = max(one.proposal.adaptive_levers for one in found if one.risk <= target)
-    front = _front(one for one in found if one.proposal.adaptive_levers >= most)
-    return [
-        *_front(one for one in found if most and not one.proposal.is_cut and one.risk < front[0].risk),
-        *front,
+    # However a forecast ranks them, plain int8 is tested before any cut if it is well within the budget.
+    plain = [
+        one
+        for one in found
+        if one.risk <= _PLAINLY_SAFE * target and not any(own.model.is_cut for own in one.stages)
     ]
+    first = _front([Finalist((uncut,), (), uncut.ms, -1), *plain])
+    wanted = max(
+        (one.proposal.adaptive_levers for one in found if state.named and one.risk <= target), default=0
+    )
+    later = _front(one for one in found if one not in first and one.proposal.adaptive_levers >= wanted)
+    return [*first, *(one for one in later if wanted or one.ms < first[-1].ms)]
 
 
 def certify(

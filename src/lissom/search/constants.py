@@ -27,12 +27,15 @@ CHECK_SHARES = (0.25, 0.4, 0.7)
 # A classifier that is right, or sure, on this percent of the data has probably been trained on it.
 MEMORISED = 98
 # The strengths of alteration, tried in turn until the original changes this percent of its answers.
+# On SST-2 a pruned DistilBERT changes 0.7% of its training sentences' answers, and 4.1% at such a strength.
 ALTERATIONS, ALTERED_ERRORS = (0.1, 0.15, 0.2, 0.3, 0.45, 0.6), 10
 
 # Margins
 
 # The search aims this many standard errors of the final check inside the budget.
 CAUTION = 0.5
+# By labels, the points that may be lost by the measure without them, for each point that is allowed.
+FLOOR = 5
 # The share of a cascade's changed answers that is a net loss. They are its confident ones, so it is high.
 NET_LOSS = 0.7
 # The quartiles of one model's time in one run lie about 5% either side of the median.

@@ -53,7 +53,7 @@ class StageBudget(Budget):
         wording = f"{metric.measure} of at least {100 - allowed:g}"
         if by_labels:
             wording = f"at most {allowed:g} point{'s' * (allowed != 1)} of {metric.labelled_measure} lost"
-        floor = request.allowed(task, False) * max(allowed, 1)
+        floor = constants.FLOOR * max(allowed, 1)
         budget = cls(
             allowed=allowed if request.by_quality else None,
             speedup=request.speedup,
