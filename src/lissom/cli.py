@@ -137,7 +137,11 @@ def slim(
     ] = False,
     levers: Annotated[
         str | None,
-        _option("Budget", "Use only these: resolution,tokens,heads,neurons,int8,gates,escalation."),
+        _option("Budget", "Use only these: resolution,tokens,heads,neurons,int8,students,gates,escalation."),
+    ] = None,
+    students: Annotated[
+        str | None,
+        _option("Budget", "Small pretrained models to try: auto (downloads some), none, or names."),
     ] = None,
     protect: Annotated[
         list[str] | None, _option("Budget", "Hold this class to the budget. Repeatable.")

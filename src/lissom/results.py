@@ -261,6 +261,7 @@ class EncoderSummary(Summary):
     description: str
     speed: Speed
     stages: list[StageShare]
+    students: list[str]  # the pretrained models that it holds, each with its licence
     unfamiliar: float | None  # the percent of the final check that counted as unlike the data
     altered: bool  # whether the budget was also checked on altered copies, since the original knew the data
     parameters: tuple[int, int]

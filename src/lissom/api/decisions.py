@@ -10,7 +10,7 @@ from lissom.data.images import ImagePreprocessing
 from lissom.data.sources import Example
 from lissom.errors import OptionError, some
 from lissom.inspection import costs as tables
-from lissom.nn import PatchSpec
+from lissom.nn import Encoder, PatchSpec
 from lissom.nn.survivors import surviving_patches
 from lissom.report import decision_plots, figures, pages
 from lissom.runtime.serving import ServedModel
@@ -45,8 +45,12 @@ class Decisions:
         return layers
 
     def _views(self, row: int, stage: int) -> list[tuple[str, str]]:
-        photos, model = self._model.preprocessing, self._model.encoders[stage]
-        if not (isinstance(photos, ImagePreprocessing) and isinstance(model.spec.stem, PatchSpec)):
+        photos, model = self._model.preprocessing, self._model.stage_modules[stage]
+        if not (
+            isinstance(photos, ImagePreprocessing)
+            and isinstance(model, Encoder)
+            and isinstance(model.spec.stem, PatchSpec)
+        ):
             return []
         prepared = photos.prepare(self._examples[row].fetch())
         masks = surviving_patches(model, photos.collate([prepared])["pixel_values"])
@@ -86,7 +90,7 @@ class Decisions:
     @property
     def headline(self) -> str:
         compute, escalated = self.inputs["compute"], (self.inputs["stage"] > 0).mean()
-        rest = f", and {escalated:.0%} went on to a later stage" * (len(self._model.encoders) > 1)
+        rest = f", and {escalated:.0%} went on to a later stage" * (len(self._model.cascade.runners) > 1)
         return (
             f"{len(compute):,} input(s) took {compute.mean():.0%} of the original's multiply-adds "
             f"(from {compute.min():.0%} to {compute.max():.0%}){rest}."

@@ -173,11 +173,10 @@ def open_model(
         found = overrides.applied_to(overrides.loader(any_head).load(model, needs_anatomy))
         return overrides.settled(found) if served else found
     overrides.refuse_loading_options()
-    found = (
-        model.source
-        if isinstance(model, ServedModel)
-        else folder.read_model(Path(str(model)).expanduser()).model
-    )
+    if not isinstance(model, ServedModel):
+        found = folder.read_model(Path(str(model)).expanduser()).with_anatomy()
+    else:
+        found = replace(model.saved, model=model.source).with_anatomy() if model.saved else model.source
     if needs_anatomy and not found.anatomy:
         raise ModelError(
             f"{found.name} has no anatomy, so it can only be run and compared; give a transformer"

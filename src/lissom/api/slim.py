@@ -16,6 +16,7 @@ from lissom.api.load import LoadedModel, Overrides, PathLike, find_language_mode
 from lissom.api.outputs import Inputs, checked_folder
 from lissom.api.result import ModelResult, in_new_folder
 from lissom.compress.decoder.corpus import read_texts
+from lissom.compress.students.catalogue import Student
 from lissom.data.images import ImagePreprocessing
 from lissom.data.sources import Example, TableOptions, source_for
 from lissom.data.tensors import TensorPreprocessing
@@ -65,6 +66,7 @@ def slim(
     compute: float | None = None,
     adaptive: bool = False,
     levers: Sequence[str] | str | None = None,
+    students: object = "auto",
     protect: Sequence[str | int] | str = (),
     keep_index: bool = False,
     only_classes: bool = False,
@@ -93,7 +95,8 @@ def slim(
     of answers unchanged (95), and it holds with `confidence` percent. Inputs that are unlike `data` go to the
     original, unless `no_fallback` leaves that out. `speedup` or `size` asks for the best quality that reaches
     that instead, and `compute` for gates that use that share of the multiply-adds. `adaptive` adds gates to
-    the search, and `levers` names all that it may use.
+    the search, and `levers` names all that it may use. `students` are small pretrained models to try in the
+    original's place: "auto" for a short list, which is downloaded, "none", or some of your own.
     For a causal language model `max_drop` is the rise in perplexity, in percent (10). The result is a
     `ModelResult`. `overrides` are as for `load`; docs/slimming.md describes every option.
     """
@@ -101,7 +104,10 @@ def slim(
     request = Request(
         max_drop, min_agreement, speedup, size, protected, keep_index, compute, confidence, no_fallback
     )
-    allowed, workload = Levers.of(levers, adaptive, bool(compute)), Workload.of(batch_size, threads, device)
+    allowed, workload = (
+        Levers.of(levers, adaptive, bool(compute)).with_students(students),
+        Workload.of(batch_size, threads, device),
+    )
     minutes = allowed.default_minutes if minutes is None else minutes
     if not 0 < minutes < math.inf or (limit is not None and limit < 1) or (seed or 0) < 0:
         raise OptionError("--minutes and --limit must be above zero, and --seed must not be negative")
@@ -110,7 +116,7 @@ def slim(
     reading, stated = LanguageOptions(precision, no_special_tokens, chat_template), Overrides.of(overrides)
     target, replay = (None if path is None else Path(path).expanduser() for path in (out, plan))
     table = TableOptions(text_column, image_column, label_column, encoding)
-    inputs = Inputs.of([model, plan, *overrides.values()], [data, eval_data])
+    inputs = Inputs.of([model, plan, *(allowed.students or ()), *overrides.values()], [data, eval_data])
     options = asdict(request) | asdict(workload) | {"only_classes": only_classes, "no_labels": no_labels}
     options |= {"limit": limit, "minutes": minutes, "levers": sorted(allowed.chosen)}
 
@@ -121,6 +127,7 @@ def slim(
             "keep_index": keep_index,
             "compute": compute,
             "no_fallback": no_fallback,
+            "students": allowed.students,
         }
         refuse_given(
             "a language model",
@@ -160,6 +167,9 @@ def slim(
         original, module = compressible(stated.settled(_taking(original, examples[0])))
         own_workload = workload if original.anatomy else _on_cpu(workload, device)
         usable = allowed.for_model(original, request)
+        own_students = [Student.named(one, place) for place, one in enumerate(usable.students or ())]
+        if misfit := [one.name for one in own_students if one.model.is_text != original.is_text]:
+            raise OptionError(f"the student {misfit[0]} takes other inputs than the model; name another")
         for name in protected if original.classes else ():
             original.classes.find(name)
         replayed = read_plan(replay, folder.MANIFEST, Plan.from_json) if replay else None
@@ -180,7 +190,7 @@ def slim(
             teacher_runtime=replayed.teacher if replayed else None,
         )
         job = replace(job, processes=processes)
-        run = StageRun(job, request, usable, replayed, clock)
+        run = StageRun(job, request, usable, own_students, replayed, clock)
 
         def finish(place: Path) -> ModelResult:
             summary, check = run.finish(place, options, lambda: bool(interrupts.received))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lissom.compress.students.catalogue import Student
 from lissom.data import splits
 from lissom.data.batch import Batch
 from lissom.data.pool import Pool
@@ -63,6 +64,7 @@ class Step(ABC):
     kinds: ClassVar[dict[str, type["Step"]]] = {}
     cuts: ClassVar[bool] = True  # whether it does more than round, or leave out what changes no output
     calibrates: ClassVar[bool] = True  # whether it reads training inputs
+    replaces: ClassVar[bool] = False  # whether it puts a student in the original's place
 
     def __init_subclass__(cls) -> None:
         Step.kinds[cls.__name__] = cls
@@ -109,6 +111,10 @@ class Compressed:
         return any(step.cuts for step in self.steps)
 
     @property
+    def is_student(self) -> bool:
+        return any(step.replaces for step in self.steps)
+
+    @property
     def is_original(self) -> bool:
         """Whether it owes nothing to the user's data, and changes no output."""
         return not any(step.cuts or step.calibrates for step in self.steps)
@@ -134,6 +140,7 @@ class Compressor:
     ) -> None:
         self.original, self.teacher, self.train_split = Compressed(original), teacher, train
         self.metric, self.workload, self.seed, self.processes = metric, workload, seed, processes
+        self.students: dict[str, Student] = {}  # those that have been loaded, by name
         # Every class comes early in this order, so a rare one has its say in what is cut.
         self._sample = train.sample(None, seed) if len(train.pool) else train
         self._cache: WeakKeyDictionary[nn.Module, dict[Hashable, Any]] = WeakKeyDictionary()

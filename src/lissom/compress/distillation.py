@@ -84,6 +84,11 @@ class Distiller:
         rows = random.choice(count, self._batch_size, replace=count < self._batch_size, p=self._weights)
         return augment(self._pool.batch(rows, device), random)
 
+    def answered(self, key: int) -> tuple[Batch, Tensor]:
+        """A whole batch of views on the CPU, for this process alone, and the teacher's features."""
+        view = self._view(key, torch.device("cpu"))
+        return view, self._cache.outputs(view, [(key, row) for row in range(self._batch_size)])[0]
+
     def _batch(self, key: int, device: torch.device) -> TrainingBatch:
         rows, share = self._processes.part(np.ones(self._batch_size))
         view = {name: x[rows] for name, x in self._view(key, device).items()}

@@ -125,6 +125,9 @@ class Quantize(Step):
 
     cuts = False
 
+    def describe(self) -> str:
+        return "int8"
+
     def apply(self, compressor: Compressor, module: Encoder) -> Encoder:
         return_free_memory()
         calibration, trial = compressor.sample_size(3, 192), compressor.sample_size(20, 24)

@@ -35,7 +35,7 @@ def tabulate(
     model: ServedModel, examples: Sequence[Example]
 ) -> tuple[pd.DataFrame, pd.DataFrame, dict[str, str]]:
     """A row for each layer that each input reached; one for each input; and why any could not be read."""
-    own, workload, prefix = model.preprocessing, model.workload, model.encoders[-1].spec.stem.prefix
+    own, workload, prefix = model.preprocessing, model.workload, model.uncut.stem.prefix
     layers, inputs, unreadable = list[pd.DataFrame](), list[pd.DataFrame](), dict[str, str]()
     for window, batches in windows(examples, own, workload.batch_size, workload.threads):
         unreadable |= {

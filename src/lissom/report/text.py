@@ -108,6 +108,7 @@ def _encoder_headline(summary: EncoderSummary) -> list[tuple[str, str]]:
         ("", f"{speed.over_same_runtime:.1f}x the original on {same.runtime} ({same.ms:.3g} ms)"),
         *_adaptation(summary),
         *_unfamiliar(summary),
+        *(("Student", credit) for credit in summary.students),
         *(("" if place else "Limited by", limit) for place, limit in enumerate(summary.limits)),
         _parameters(*summary.parameters),
         _inputs(data),

@@ -24,7 +24,7 @@ from lissom.models.model import Model, Signature, Stage
 from lissom.nn import Encoder, EncoderSpec
 from lissom.runtime import atomic, cascade_graph, fallback
 from lissom.runtime.backends import Program, Runtime
-from lissom.runtime.graph import Graph, is_int8
+from lissom.runtime.graph import Graph, is_int8, multiply_adds
 from lissom.runtime.migrations import migrated
 from lissom.runtime.probe import Probe, inputs_from_seeds, probe_seeds
 from lissom.runtime.workload import Workload
@@ -47,6 +47,7 @@ class StageRecord:
     spec: EncoderSpec | None = None  # with none, the stage is only a graph
     kept: dict[str, list[int]] = field(default_factory=dict)
     int8: bool = False
+    multiply_adds: float = 0  # of a stage that is only a graph, for each photo or token
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,13 @@ class Saved:
     probes: list[Probe]
     deferred: Callable[[], Program] | None = None
 
+    def with_anatomy(self) -> Model:
+        """The model; with any deferred original as its last stage, if that is what has an anatomy."""
+        if self.model.anatomy or not (self.deferred and self.model.uncut):
+            return self.model
+        earlier = *self.model.earlier, Stage(self.model.module, 0)
+        return replace(self.model.with_module(self.deferred().module), earlier=earlier)
+
 
 def write_json(path: Path, content: object) -> None:
     path.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", "utf-8")
@@ -118,6 +126,8 @@ def write_model(
         record, weights = StageRecord(probe.tolerance, stage.threshold, int8=is_int8(module)), {}
         if isinstance(module, Encoder):
             record, weights = replace(record, spec=module.spec, kept=module.kept), module.state_dict()
+        elif model.uncut:
+            record = replace(record, multiply_adds=multiply_adds(module, inputs))
         tensors[_probe_key(number)] = probe.outputs
         records.append(record)
         if ends_in_original and stage.threshold is None:
@@ -234,7 +244,11 @@ def _program(
     record: StageRecord, graph: bytes, tensors: dict[str, torch.Tensor], prefix: str, inputs: Batch
 ) -> Program:
     weights = {name.removeprefix(prefix): x for name, x in tensors.items()}
-    module = Encoder(record.spec, weights, record.kept) if record.spec else Graph(graph, record.int8)
+    module = (
+        Encoder(record.spec, weights, record.kept)
+        if record.spec
+        else Graph(graph, record.int8, None, record.multiply_adds)
+    )
     return Program(module, inputs, graph)
 
 

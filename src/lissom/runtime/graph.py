@@ -17,9 +17,11 @@ class Graph(nn.Module):
     `source` is the float module that an `int8` graph was made from, if that is still at hand.
     """
 
-    def __init__(self, onnx: bytes, int8: bool = False, source: nn.Module | None = None) -> None:
+    def __init__(
+        self, onnx: bytes, int8: bool = False, source: nn.Module | None = None, multiply_adds: float = 0
+    ) -> None:
         super().__init__()
-        self.onnx, self.int8, self.source = onnx, int8, source
+        self.onnx, self.int8, self.source, self.multiply_adds = onnx, int8, source, multiply_adds
 
     @cached_property
     def parameter_count(self) -> int:
@@ -65,6 +67,17 @@ def parameter_count(module: nn.Module) -> int:
     if isinstance(module, Encoder | Graph):
         return module.parameter_count
     return sum(tensor.numel() for tensor in module.parameters())
+
+
+@torch.no_grad()
+def multiply_adds(module: nn.Module, inputs: dict[str, Tensor]) -> float:
+    """For each photo or token of the `inputs`, by PyTorch's counter."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with FlopCounterMode(display=False) as counter:
+        in_float(module)(**inputs)
+    count = inputs["input_ids"].numel() if "input_ids" in inputs else len(inputs["pixel_values"])
+    return counter.get_total_flops() / 2 / count
 
 
 def is_int8(module: nn.Module) -> bool:

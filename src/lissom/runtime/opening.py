@@ -12,7 +12,7 @@ import torch
 
 from lissom.data.images import ImagePreprocessing
 from lissom.errors import ModelError, OptionError, first_line
-from lissom.models.model import Model
+from lissom.models.model import Model, Stage
 from lissom.nn import Encoder
 from lissom.runtime import backends, fallback, folder, onnx_runtime
 from lissom.runtime.backends import ONNX_RUNTIME, Program, Runner, Runtime
@@ -29,35 +29,47 @@ def in_pytorch(model: Model, workload: Workload) -> ServedModel:
 
 
 def _started(
-    saved: folder.Saved, preferred: Runtime | None, runtimes: list[Runtime], workload: Workload
+    saved: folder.Saved, preferred: Runtime | None, choices: list[tuple[list[Runtime], Workload]]
 ) -> list[BackendSelection]:
     """Each on the `preferred` runtime if that answers rightly, or else on the fastest that does."""
-    workloads = [workload, *[later_workload(workload)] * (len(saved.programs) - 1)]
 
-    def on(choice: list[Runtime], number: int) -> BackendSelection:
-        return select_backend(saved.programs[number], choice, workloads[number], saved.probes[number])
+    def on(wanted: Runtime | None, number: int, any_other: bool = False) -> BackendSelection:
+        runtimes, workload = choices[number]
+        runtimes = [one for one in runtimes if any_other or one == wanted]
+        return select_backend(saved.programs[number], runtimes, workload, saved.probes[number])
 
-    known, numbers = [one for one in runtimes if one == preferred], range(len(saved.programs))
+    numbers = range(len(saved.programs))
     # Most of a load is OpenVINO's compiling, on one core. A runtime that has no rival is not timed.
     with ThreadPoolExecutor() as pool:
         each = pool.map if preferred and preferred.backend == "openvino" else map
-        selections = list(each(partial(on, known), numbers))
+        selections = list(each(partial(on, preferred), numbers))
     for number in numbers:
         if number and not selections[number].runners:
-            selections[number] = on([selections[0].winner], number)
+            selections[number] = on(selections[0].winner, number)
         if not selections[number].runners:
-            selections[number] = on(runtimes, number)
+            selections[number] = on(None, number, any_other=True)
     return selections
 
 
+def _choices(
+    stage: Stage, workload: Workload, photos: bool, backend: str | None
+) -> tuple[list[Runtime], Workload]:
+    """A stage that is only a graph runs on the CPU, and on another back end if the user's cannot run it."""
+    workload = workload if isinstance(stage.module, Encoder) else replace(workload, device="cpu")
+    runtimes = backends.able_to_run(stage.module, backends.available(workload, compiling=photos))
+    return [runtime for runtime in runtimes if runtime.backend == backend] or runtimes, workload
+
+
 def _start_deferred(
-    read: Callable[[], Program], probe: Probe, choices: tuple[list[Runtime], ...], workload: Workload
+    read: Callable[[], Program],
+    probe: Probe,
+    choose: Callable[[Stage], tuple[list[Runtime], Workload]],
+    preferred: Runtime,
 ) -> Runner:
-    """On a runtime of the first of the `choices` that has one that answers rightly."""
-    program = read()
-    for runtimes in choices:
-        if (selection := select_backend(program, runtimes, workload, probe)).runners:
-            break
+    runtimes, workload = choose(Stage((program := read()).module))
+    selection = select_backend(program, [one for one in runtimes if one == preferred], workload, probe)
+    if not selection.runners:
+        selection = select_backend(program, runtimes, workload, probe)
     (runner := selection.runners[selection.winner])(probe.batches(1)[0])
     return runner
 
@@ -87,7 +99,7 @@ def start_saved(
 ) -> tuple[ServedModel, BackendSelection]:
     """As `open_folder`, for one that has been read."""
     stages = saved.model.stages
-    if not all(isinstance(stage.module, Encoder) for stage in stages):
+    if not any(isinstance(stage.module, Encoder) for stage in stages):
         if device not in (None, "cpu"):
             raise OptionError(f"{path} runs only on a CPU; drop --device")
         device = "cpu"
@@ -100,28 +112,23 @@ def start_saved(
         workload = replace(
             workload, threads=threads, device=workload.device if device else here.workload.device
         )
-    runtimes = backends.available(
-        workload, compiling=isinstance(saved.model.preprocessing, ImagePreprocessing)
-    )
-    for stage in stages:
-        runtimes = backends.able_to_run(stage.module, runtimes)
-    if backend:
-        names = dict.fromkeys(runtime.backend for runtime in runtimes)
-        if backend not in names:
-            raise OptionError(
-                f"--runtime {backend} is not available on {workload.device}; use {' or '.join(names)}"
-            )
-        runtimes = [runtime for runtime in runtimes if runtime.backend == backend]
+    photos, passed_on = isinstance(saved.model.preprocessing, ImagePreprocessing), later_workload(workload)
+    choices = [_choices(one, passed_on if at else workload, photos, backend) for at, one in enumerate(stages)]
+    if backend and not any(runtimes[0].backend == backend for runtimes, _ in choices):
+        names = dict.fromkeys(runtime.backend for runtime in choices[-1][0])
+        raise OptionError(
+            f"--runtime {backend} is not available on {workload.device}; use {' or '.join(names)}"
+        )
     tuned = here.runtime if here and here.workload.device == workload.device else None
-    result, *selections = _started(saved, tuned, runtimes, workload)
+    result, *selections = _started(saved, tuned, choices)
     runner, later = result.runners[result.winner], [own.runners[own.winner] for own in selections]
     for probe, started in zip(saved.probes[1:], later, strict=False):
         # An odd input out has a graph of its own, which no caller should have to wait for.
         started(probe.batches(1)[0])
     thresholds = [stage.threshold or 0 for stage in saved.model.earlier]
     if saved.deferred:
-        choice = [result.winner], runtimes
-        start = partial(_start_deferred, saved.deferred, saved.probes[-1], choice, later_workload(workload))
+        choose = partial(_choices, workload=passed_on, photos=photos, backend=backend)
+        start = partial(_start_deferred, saved.deferred, saved.probes[-1], choose, result.winner)
         later, thresholds = [*later, fallback.Lazy(start)], [*thresholds, 0]
     if later or saved.model.detector:
         runner = Cascade(saved.model.signature, [runner, *later], thresholds, saved.model.detector)

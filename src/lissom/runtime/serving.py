@@ -5,7 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import cloudpickle
 import numpy as np
@@ -20,12 +20,12 @@ from lissom.data.sources import Example, source_for
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import DataError, ModelError, UnreadableError
 from lissom.models.model import Model
-from lissom.nn import Encoder
+from lissom.nn import Encoder, EncoderSpec
 from lissom.results import Task
 from lissom.runtime import fallback, folder, forks, limits
 from lissom.runtime.backends import Runner, Runtime, run_all
 from lissom.runtime.cascade import Cascade, Routed
-from lissom.runtime.graph import is_int8
+from lissom.runtime.graph import Graph, is_int8
 from lissom.runtime.stage_use import Decided, passages
 from lissom.runtime.workload import Workload
 
@@ -88,7 +88,7 @@ class ServedModel:
 
     @property
     def is_int8(self) -> bool:
-        return is_int8(self.source.module)
+        return any(is_int8(stage.module) for stage in self.source.stages)
 
     @property
     def is_text(self) -> bool:
@@ -104,14 +104,20 @@ class ServedModel:
         return self.source.signature.shape
 
     @cached_property
-    def encoders(self) -> list[Encoder]:
-        """Of a slimmed model, each stage in float."""
-        modules = [stage.module for stage in self.source.stages]
-        if len(encoders := [one.dequantised() for one in modules if isinstance(one, Encoder)]) < len(modules):
+    def uncut(self) -> EncoderSpec:
+        """What a slimmed model's compute is counted against."""
+        module = self.source.module
+        if not (self.saved and (spec := self.source.uncut or (isinstance(module, Encoder) and module.spec))):
             raise ModelError(
                 f"{self.source.name} has no layers to report on; give an encoder that lissom slimmed"
             )
-        return encoders
+        return spec
+
+    @cached_property
+    def stage_modules(self) -> list[Encoder | Graph | None]:
+        """Of a slimmed model, each in float; and None for any original that is not yet read."""
+        modules = (cast(Encoder | Graph, stage.module) for stage in self.source.stages)
+        return [*(one.dequantised() if isinstance(one, Encoder) else one for one in modules), None]
 
     @cached_property
     def cascade(self) -> Cascade:
@@ -133,8 +139,8 @@ class ServedModel:
         return routed
 
     def decide(self, batch: Batch) -> Decided:
-        routed, original = self.cascade.routed(batch), self.source.uncut or self.encoders[-1].spec
-        used = passages([*self.encoders, None], original, batch, routed.reached)
+        routed, original = self.cascade.routed(batch), self.uncut
+        used = passages(self.stage_modules, original, batch, routed.reached)
         return Decided(routed.outputs.cpu(), torch.from_numpy(routed.stages), used)
 
     def examples_of(self, inputs: object, labels: bool = False) -> list[Example]:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lissom.data.batch import Batch
 from lissom.nn import Encoder, EncoderSpec
-from lissom.nn.work import Use, layer_work, relative_work
+from lissom.nn.work import Use, layer_work, multiply_adds, relative_work
+from lissom.runtime.graph import Graph
 
 
 @dataclass(frozen=True)
@@ -40,23 +41,33 @@ class Decided:
 
 @torch.no_grad()
 def passages(
-    models: Sequence[nn.Module | None], original: EncoderSpec, batch: Batch, reached: np.ndarray
+    models: Sequence[Encoder | Graph | None], original: EncoderSpec, batch: Batch, reached: np.ndarray
 ) -> list[Passage]:
-    """For the stages that are encoders, and the `original` as None. `reached` is (stages, B).
+    """`reached` is (stages, B). None stands for the `original`, and a graph counts as one layer.
 
     Gates are read from PyTorch, since a graph gives only its outputs.
     """
     found, whole = [], torch.full((reached.shape[1],), float(original.flow[0][0]))
     lengths = (batch["attention_mask"] > 0).sum(1).float() if original.is_text else whole
     for stage, (model, own) in enumerate(zip(models, reached, strict=False)):
-        spec = original if model is None else model.spec if isinstance(model, Encoder) else None
-        if not (spec and len(rows := torch.from_numpy(np.flatnonzero(own)))):
+        if not len(rows := torch.from_numpy(np.flatnonzero(own))):
             continue
-        if isinstance(model, Encoder) and spec.gates:
+        uncut = Use.fixed(original, lengths[rows])
+        if isinstance(model, Graph):
+            work = model.multiply_adds * (lengths[rows] if original.is_text else 1)
+            share, tokens = work / multiply_adds(original, uncut), uncut.entering[:, :1]
+            use = Use(tokens, tokens, tokens, torch.zeros_like(tokens), torch.ones_like(tokens))
+            found.append(Passage(stage, rows, use, share[:, None], share))
+            continue
+        spec = model.spec if model else original
+        if model and spec.gates:
             use = Use.chosen(spec, model.visit({name: x[rows] for name, x in batch.items()})[1])
         else:
             use = Use.fixed(spec, lengths[rows])
-        before = layer_work(original, Use.fixed(original, lengths[rows])).clamp_min(1)
-        shares = layer_work(spec, use) / before, relative_work(spec, use, original)
-        found.append(Passage(stage, rows, use, *shares))
+        before = layer_work(original, uncut).clamp_min(1)
+        # A student's layers are not the original's.
+        before = before if len(spec.layers) == len(original.layers) else before.mean(1, keepdim=True)
+        found.append(
+            Passage(stage, rows, use, layer_work(spec, use) / before, relative_work(spec, use, original))
+        )
     return found

@@ -26,6 +26,9 @@ def gains(state: SearchState, strategies: Sequence[Strategy], alone: Candidate) 
     def add(title: str, candidate: Candidate) -> None:
         rows.append(Gain(title, candidate.ms, candidate.quality.agreement.value))
 
+    if last.is_student:
+        add("Student", alone)
+        return rows
     seconds = baseline.seconds + len(state.job.search.pool) * baseline.teacher_ms / 1000
     evaluator.runtime = baseline.teacher.runtime
     for title, model in (one for strategy in strategies for one in strategy.ablation(last)):

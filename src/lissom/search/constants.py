@@ -77,6 +77,19 @@ INT8_BUDGET, INT8_AGREEMENT = 0.5, 98
 # The shares of the summed divergence of all layers that are left in int8, tried in turn.
 INT8_DIVERGENCE_SHARES = (0.3, 0.05, 0.005)
 
+# Students
+
+# Their share of the search's time, beside 1 for pruning; and of that, the static student's.
+STUDENTS_TIME, STATIC_TIME = 1.1, 0.25
+# An original with fewer parameters than this, beside its word table, is as cheap as a student would be.
+LEAST_TAUGHT = 2e6
+# A listed student is downloaded only for an original with this many times its parameters.
+STUDENT_RATIO = 1.8
+# Random views for each training input. The teacher's answers to them are most of the cost.
+STATIC_EPOCHS, STUDENT_EPOCHS = 5, 4
+# A training step in PyTorch, over the student's time on its runtime.
+STUDENT_STEP_COST = 14
+
 # Pruning
 
 # On a thousand photos, longer distillation gained nothing.

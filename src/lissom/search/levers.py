@@ -1,7 +1,7 @@
 """Which levers a search may use, and so which strategies."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lissom.errors import BudgetError, OptionError
 from lissom.models.model import Model
@@ -10,7 +10,7 @@ from lissom.search.request import Request
 from lissom.search.state import Strategy
 from lissom.search.strategies import STRATEGIES
 
-CASCADE = "escalation"
+CASCADE, STUDENTS = "escalation", "students"
 ALL = (*dict.fromkeys(lever for strategy in STRATEGIES for lever in strategy.levers), CASCADE)
 _OPTIONAL = frozenset(lever for strategy in STRATEGIES if strategy.adaptive for lever in strategy.levers)
 
@@ -23,6 +23,7 @@ class Levers:
     named: bool = False
     strategies: tuple[type[Strategy], ...] = ()
     not_applicable: dict[str, str] = field(default_factory=dict)  # what each of those needs
+    students: tuple[object, ...] | None = None  # the user's own, in place of the listed ones
 
     @classmethod
     def of(cls, names: Sequence[str] | str | None, adaptive: bool, by_compute: bool) -> "Levers":
@@ -37,6 +38,19 @@ class Levers:
         if chosen == {CASCADE}:
             raise OptionError("escalation needs a cheaper model to go first; name a lever that makes one too")
         return cls(chosen, named=True)
+
+    def with_students(self, given: object) -> "Levers":
+        """`given` is "auto", "none", or some models: a sequence, or names between commas."""
+        if isinstance(given, str):
+            given = [name.strip() for name in given.split(",") if name.strip()]
+        named = tuple(given) if isinstance(given, list | tuple) else () if given is None else (given,)
+        if named == ("auto",):
+            return self
+        if named in ((), ("none",)):
+            return replace(self, chosen=self.chosen - {STUDENTS})
+        if "auto" in named or "none" in named:
+            raise OptionError("--students takes auto, none, or the names of models, and not a mix of those")
+        return replace(self, chosen=self.chosen | {STUDENTS}, students=named)
 
     @property
     def default_minutes(self) -> float:
@@ -56,8 +70,10 @@ class Levers:
         unusable = {lever: needs[lever] for lever in ALL if lever in self.chosen - usable}
         if self.named and (refused := unusable.keys() & {CASCADE, *_OPTIONAL}):
             raise OptionError(f"--levers {min(refused)} needs {unusable[min(refused)]}; leave it out")
+        if self.students and STUDENTS in unusable:
+            raise OptionError(f"--students needs {unusable[STUDENTS]}; leave it out")
         if (request.size or 1) < 1 and not any(strategy.shrinks for strategy in strategies):
             raise BudgetError(
                 f"--size {request.size:g} is out of reach: no lever removes any of this model; drop it"
             )
-        return Levers(frozenset(usable), self.named, tuple(strategies), unusable)
+        return Levers(frozenset(usable), self.named, tuple(strategies), unusable, self.students)

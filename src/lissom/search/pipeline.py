@@ -1,11 +1,12 @@
 """One run of `slim` on a classifier or embedder, from a prepared job to a checked folder and its summary."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from lissom.compress.students.catalogue import Student
 from lissom.errors import some
 from lissom.nn import Encoder
 from lissom.results import Attempt, EncoderSummary, Gain
@@ -29,11 +30,22 @@ from lissom.search.state import SearchState
 class StageRun:
     """Searches as it is made, or replays a `plan`. `finish` then does the rest."""
 
-    def __init__(self, job: Job, request: Request, levers: Levers, plan: Plan | None, clock: Clock) -> None:
+    def __init__(
+        self,
+        job: Job,
+        request: Request,
+        levers: Levers,
+        students: Sequence[Student],
+        plan: Plan | None,
+        clock: Clock,
+    ) -> None:
         self.job, self._request, self._levers = job, request, levers
         self._budget = budget = StageBudget.of(request, job, CASCADE in levers.chosen)
         self._timing_seconds = 0.015 * clock.seconds
-        self._state = state = SearchState(StageEvaluator(job, budget, clock), levers.chosen, levers.named)
+        self._state = state = SearchState(
+            StageEvaluator(job, budget, clock), levers.chosen, levers.named, levers.students
+        )
+        state.evaluator.compressor.students |= {one.name: one for one in students}
         self._strategies = [strategy(state) for strategy in levers.strategies]
         self._notes = [*job.original.notes]
         self._cut_short, self._replayed = False, replay(plan, state.evaluator) if plan else None
@@ -98,6 +110,7 @@ class StageRun:
             verdict=budget.verdict(check.quality),
             limits=advice.limits(state, self._choice.certified) if self._choice.certified else [],
             stages=stages,
+            students=check.students,
             unfamiliar=100 * float(check.routed.unfamiliar.mean()) if check.model.source.detector else None,
             altered=job.altered is not None,
             description=final.describe(job.module),
@@ -107,9 +120,14 @@ class StageRun:
             preprocessing=str(job.original.preprocessing),
             data=job.use,
             unchecked_classes=unchecked,
-            notes=[*self._notes, *(note for _, note in failures), *self._cautions(final, unchecked)],
+            notes=[
+                *self._notes,
+                *state.notes,
+                *(note for _, note in failures),
+                *self._cautions(final, unchecked),
+            ],
             levers_not_applicable=self._levers.not_applicable,
-            layers=ablation.layers(main.module, job.module),
+            layers=[] if main.is_student else ablation.layers(main.module, job.module),
             gains=gains,
             attempts=attempts,
             changes=list(ablation.changes(job, check.outputs).values()),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lissom.compress.compressor import Split
+from lissom.compress.students.pretrained import Pretrained
 from lissom.models.model import Stage
 from lissom.nn import Encoder
 from lissom.results import Adaptation, Effort, Latency, Speed, StageShare
@@ -42,6 +43,9 @@ class StageCheck:
         models += [state.uncut] * bool(fallback and detector and not models[-1].is_original)
         thresholds = [*proposal.thresholds, 0][: len(models) - 1]
         stages = [Stage(one.module, own) for one, own in zip(models, (*thresholds, None), strict=True)]
+        loaded = state.evaluator.compressor.students
+        names = (step.name for own in steps for step in own if isinstance(step, Pretrained))
+        self.students = [loaded[name].credit for name in dict.fromkeys(names)]
         return_free_memory()
         self.models, self.model = (
             models,
@@ -49,7 +53,7 @@ class StageCheck:
                 place,
                 replace(job.result_of(stages), detector=detector),
                 job.workload,
-                job.provenance,
+                job.provenance | ({"students": self.students} if self.students else {}),
                 plan,
                 proposal.exact,
                 ends_in_original=len(models) > 1 and models[-1].is_original,
@@ -116,7 +120,7 @@ class StageCheck:
     @cached_property
     def compute(self) -> float | None:
         """If inputs decide it, their mean share of an encoder's multiply-adds."""
-        if not (self.model.is_adaptive and all(isinstance(one.module, Encoder) for one in self.models)):
+        if not (self.model.is_adaptive and isinstance(self._job.module, Encoder)):
             return None
         batches = self._job.check.pool.batches(self._job.workload.batch_size)
         return float(torch.cat([self.model.decide(batch).compute for batch in batches]).mean())

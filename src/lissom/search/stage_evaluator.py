@@ -67,7 +67,11 @@ class StageEvaluator(Evaluator):
     def affordable_steps(self, epochs: float, ms: float, seconds: float) -> int:
         """The steps in these `epochs`, or as many as fit the `seconds`, for a model that takes `ms`."""
         wanted = epochs * max(len(self.job.train.pool), 400) / self.compressor.training_batch
-        steps = max(0, math.floor(min(wanted, seconds / self._step_seconds(ms))))
+        return self.afforded(wanted, seconds / self._step_seconds(ms))
+
+    def afforded(self, wanted: float, affordable: float) -> int:
+        """The fewer of two counts of steps. The summary says how far the time fell short."""
+        steps = max(0, math.floor(min(wanted, affordable)))
         self.steps_wanted, self.steps_afforded = self.steps_wanted + int(wanted), self.steps_afforded + steps
         return steps
 
@@ -76,9 +80,10 @@ class StageEvaluator(Evaluator):
         guess = self.compressor.training_batch * (self.job.baseline.teacher_ms + 10 * ms) / 1000
         return self._step_seconds_per_ms * ms or guess
 
-    def train(self, parent: Compressed, step: TrainingStep, ms: float) -> Compressed:
-        """Trains a model that should take `ms`, and stops early rather than leave no time to measure it."""
-        description, starts = describe_model(parent, self.job.module), list[float]()
+    def train(self, parent: Compressed, step: TrainingStep, ms: float = 0) -> Compressed:
+        """Stops early rather than leave no time to measure the model. A pruned one should take `ms`."""
+        description = step.describe() if step.replaces else describe_model(parent, self.job.module)
+        starts: list[float] = []
 
         def stop(done: int) -> bool:
             starts.append(self._clock.elapsed)
@@ -86,14 +91,14 @@ class StageEvaluator(Evaluator):
             return self.candidates_left < 1
 
         with self.traced(
-            "Training", description, steps=step.steps, step_seconds=self._step_seconds(ms)
+            "Training", description, steps=step.steps, step_seconds=self._step_seconds(ms) if ms else None
         ) as measured:
             trained = self._train(parent, step, stop)
             measured["steps"] = getattr(trained.steps[-1], "taken", 0)
             if len(starts) > 2:
                 # The first step also prepares kernels.
                 measured["step_seconds"] = (starts[-1] - starts[1]) / (len(starts) - 2)
-                self._step_seconds_per_ms = measured["step_seconds"] / ms
+                self._step_seconds_per_ms = measured["step_seconds"] / ms if ms else self._step_seconds_per_ms
         return trained
 
     def retrain(self, parent: Compressed, step: TrainingStep) -> Compressed:
@@ -123,22 +128,23 @@ class StageEvaluator(Evaluator):
         steps: Sequence[Step] = (),
         predicted: Mapping[str, float] | None = None,
         *,
+        runtime: Runtime | None = None,
         runtimes: Sequence[Runtime] = (),
         outputs: Tensor | None = None,
         activity: str = "Measuring",
     ) -> Candidate:
-        """Finishes a model with `steps`, and scores and times it, on the fastest of any `runtimes`.
+        """Finishes a model with `steps`, and scores and times it, on a `runtime` or the best of `runtimes`.
 
         Its `outputs` for the search split may be known already. If no runtime runs it rightly: ModelError.
         """
         description = describe_model(Compressed(parent.module, (*parent.steps, *steps)), self.job.module)
         with self.traced(activity, description, **predicted or {}) as measured:
             model = self.apply(parent, *steps)
-            runtime, runner = self._select(model, runtimes) if runtimes else (self.runtime, None)
+            runtime, runner = self._select(model, runtimes) if runtimes else (runtime or self.runtime, None)
             one = self._measure(model, runtime, runner or self._start(model, runtime), outputs)
             measured |= {"ms": one.ms, "budget_used": one.budget_used, "divergence": one.divergence}
         self.trace[-1] = entry = replace(self.trace[-1], model=describe_model(model, self.job.module))
-        if model.is_cut:
+        if model.is_cut and not model.is_student:
             self.candidate_seconds = entry.seconds
         return one
 

@@ -1,7 +1,7 @@
 """What the strategies share, and what a strategy is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import ClassVar
 
 from lissom.compress.compressor import Compressed, Step
@@ -14,10 +14,18 @@ from lissom.search.stage_evaluator import StageEvaluator
 class SearchState:
     """The candidates so far. It is whole after each one, so a search can be stopped at any point."""
 
-    def __init__(self, evaluator: StageEvaluator, levers: Collection[str], named: bool = False) -> None:
+    def __init__(
+        self,
+        evaluator: StageEvaluator,
+        levers: Collection[str],
+        named: bool = False,
+        students: Sequence[object] | None = None,
+    ) -> None:
         self.evaluator, self.job, self.budget = evaluator, evaluator.job, evaluator.budget
         self.levers, self.named = levers, named  # those that may be used, and whether the user named them
+        self.students = students  # the user's own, in place of the listed ones
         self.candidates: list[Candidate] = []
+        self.notes: list[str] = []  # for the summary
         self.original = evaluator.compressor.original
         self.uncut = evaluator.apply(self.original, SkipUnused())
         self.best = self.original  # the float model that later strategies build on
@@ -31,11 +39,13 @@ class SearchState:
     @property
     def uncut_ms(self) -> float:
         """The time of the original once it is finished as every model is."""
-        return next(one.ms for one in self.candidates if one.model.steps[1:] == self.finishing)
+        return next(
+            one.ms for one in self.candidates if one.model.steps == (*self.uncut.steps, *self.finishing)
+        )
 
     @property
     def ms_to_beat(self) -> float:
-        fitting = (one.ms for one in self.candidates if one.budget_used <= 1)
+        fitting = (one.ms for one in self.candidates if one.budget_used <= 1 and not one.model.is_student)
         return min(fitting, default=self.job.baseline.teacher_ms)
 
     def constraint_ratio(self, candidate: Candidate) -> float:

@@ -5,6 +5,7 @@ from lissom.search.strategies.gate import Gating
 from lissom.search.strategies.prune import Pruning
 from lissom.search.strategies.quantize import Quantization
 from lissom.search.strategies.resize import Resizing
+from lissom.search.strategies.students import Students
 
 # In the order in which they run.
-STRATEGIES: tuple[type[Strategy], ...] = (Quantization, Pruning, Resizing, Gating)
+STRATEGIES: tuple[type[Strategy], ...] = (Quantization, Students, Pruning, Resizing, Gating)

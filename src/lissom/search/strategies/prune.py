@@ -83,6 +83,10 @@ class Pruning(Strategy):
     def propose_first_stage(self, thorough: bool) -> None:
         """Briefly distils a few very cheap shapes. The best trains on, if it may pay or was asked for."""
         evaluator, original, to_beat = self.evaluator, self.state.original, self.state.ms_to_beat
+        composer = Composer(self.state)
+        if not self.state.named and composer.best_ms() < 2 * constants.FIRST_STAGE_SHARES[0] * to_beat:
+            evaluator.note("Pruned no first stage, since a student is about as fast as one would be")
+            return
         # So deep a cut leaves few tokens to merge, and distillation mends pixels and neurons best.
         deep = LeverWeights(resolution=0.3), LeverWeights(resolution=0.3, neurons=0.1)
         wanted = [(share, weights) for share in constants.FIRST_STAGE_SHARES for weights in deep]
@@ -91,7 +95,6 @@ class Pruning(Strategy):
         trials, results = list({config.shape: config for config in configs}.values()), []
         seconds = 0.3 * evaluator.seconds_left / len(trials)
         steps = evaluator.affordable_steps(constants.FIRST_STAGE_TRIAL_EPOCHS, trials[0].ms, seconds)
-        composer = Composer(self.state)
         for config in trials:
             if evaluator.candidates_left < 2 + (config is not trials[0]):
                 break
