@@ -136,7 +136,9 @@ class Program:
             return lambda batch: torch.from_numpy(session(_arrays(batch))[0])
         # PyTorch has no int8 kernels worth using here, so it runs the same weights in float.
         module = self.module.dequantised() if isinstance(self.module, Encoder) else self.module
-        if self.hidden and isinstance(module, Encoder):
+        if self.hidden:
+            if not isinstance(module, Encoder):
+                return _eager(Graph(self._last(self.onnx)), workload, "fp32")
             module = WithHidden(module.spec, module.state_dict())
         if runtime.launch == "eager" or (isinstance(module, Encoder) and module.spec.gates):
             return _eager(module, workload, runtime.precision)

@@ -52,6 +52,7 @@ class Job:
     fingerprint: str
     # If the original seems to have been trained on the data: copies of the check. The search has copies too.
     altered: Split | None = None
+    unaltered_search: Split | None = None
     processes: ProcessGroup = ONE_PROCESS
 
     @property
@@ -154,7 +155,7 @@ def prepare(
     steering = scored.subset(np.union1d(parts[0], parts[1])) if len(train.pool) else final
     metric = metric_of(task, steering.outputs, steering.pool.labels, classes.names, request.vector_measure)
     _refuse_near_chance(metric, [steering, final] if task == "classes" else [final], len(classes))
-    altered = None
+    altered, unaltered = None, search
     if task == "classes" and not check and len(search.pool) and memorisation.seems_memorised(steering):
         clock.announce("Making altered copies, since the original seems to know the data")
         strength = memorisation.strength_for(train, by_teacher, seed)
@@ -178,6 +179,7 @@ def prepare(
         use,
         reader.fingerprint,
         altered,
+        unaltered,
     )
 
 

@@ -185,7 +185,7 @@ class StageEvaluator(Evaluator):
         )
         seen, held_out = (
             parted(task, job.search.outputs.shape[1], self._run(runner, split).numpy())[1]
-            for split in (job.train.sample(constants.HELD_OUT, job.seed), job.search)
+            for split in (job.train.sample(constants.HELD_OUT, job.seed), job.unaltered_search or job.search)
         )
         return Detector.fit(seen, held_out, job.train.pool.lengths)
 

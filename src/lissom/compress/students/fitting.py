@@ -123,9 +123,9 @@ class TrainStudent(TrainingStep):
             else TrainingConfig(self.steps, 6e-4, bf16, relative=True)
         )
         if not compressor.is_text:
-            student.requires_grad_(True).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            student.requires_grad_(True).to(memory_format=torch.channels_last)
         taken = self.steps and teach(compressor, student, training, self.passes, stop)
-        return student.to(memory_format=torch.contiguous_format), taken  # type: ignore[call-overload]
+        return student.to(memory_format=torch.contiguous_format), taken
 
     def describe(self) -> str:
         return "distilled" * bool(self.taken)
