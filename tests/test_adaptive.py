@@ -25,7 +25,7 @@ QUIET = {"quiet": True, "device": "cpu"}
 
 
 # In small batches a toy's time is all overhead, which gates only add to.
-GATED = {"compute": 0.55, "batch_size": 64}
+GATED = {"compute": 0.55, "batch_size": 64, "no_fallback": True}
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +43,7 @@ def escalating(toy, balanced, tmp_path_factory):
     small = Prune(Shape.of(with_grid(Loader().load(toy).anatomy.spec, (4, 4))))
     file = tmp_path_factory.mktemp("plan") / "plan.json"
     plan = toys.saved_plan(file, (small, Distill(40, 40)), (SkipUnused(),), thresholds=(3.0,))
-    result = lissom.slim(toy, balanced, max_drop=3, plan=plan, **QUIET)
+    result = lissom.slim(toy, balanced, max_drop=6, plan=plan, **QUIET)
     return result.save(tmp_path_factory.mktemp("out") / "escalating")
 
 

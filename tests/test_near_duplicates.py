@@ -60,6 +60,12 @@ def test_frames_of_a_panning_camera_are_one_group():
     assert (found == found[:, :1]).all() and len(set(found[:, 0])) == 12
 
 
+def test_simple_pictures_that_are_alike_by_chance_stay_apart():
+    random = np.random.default_rng(0)
+    pictures = [toys.stripes(kind, random) for kind in toys.CLASSES * 120]
+    assert len(set(groups(pictures, PHOTOS))) > 0.9 * len(pictures)
+
+
 def test_ordinary_data_is_nearly_all_independent(real_data):
     texts = pd.read_csv(real_data / "sst2" / "train.csv")["text"][:1500].tolist()
     photos = sorted((real_data / "flowers" / "train").rglob("*.jpg"))[::3]

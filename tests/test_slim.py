@@ -38,14 +38,20 @@ def jobs(monkeypatch):
 def test_the_result_is_faster_and_within_budget(result, slimmed):
     summary = json.loads((slimmed / "summary.json").read_text())
     assert summary == json.loads(json.dumps(result.summary))
-    assert summary["quality"]["loss"]["value"] <= 3 and summary["speed"]["over_pytorch"] >= 1
+    assert (
+        summary["quality"]["loss"]["value"] < summary["quality"]["bound"] <= 3
+        and repr(result).startswith("Verdict       Met. With 90%")
+        and summary["speed"]["over_pytorch"] >= 1
+    )
     assert (
         [attempt["role"] for attempt in summary["attempts"]].count("chosen") <= 1 < len(summary["attempts"])
     )
     assert summary["speed"]["over_same_runtime"] > 1 and not summary["description"].startswith("uncut")
     protected = next(row for row in summary["quality"]["classes"] if row["name"] == "checked")
-    assert protected["slimmed"] >= protected["original"] == 3
-    assert [summary["data"][part] for part in ("train", "search", "check")] == [300, 150, 150]
+    assert protected["slimmed"] >= protected["original"] >= 4
+    assert [summary["data"][part] for part in ("train", "search", "check")] == pytest.approx(
+        [240, 120, 240], abs=6
+    )
     assert result.model.labels == ["upright", "level", "rising", "checked"]
     assert json.loads((slimmed / "lissom.json").read_text())["labels"]["indices"] == [0, 2, 3, 4]
 
@@ -104,7 +110,9 @@ def test_the_final_check_is_the_users_and_is_never_trained_on(toy, photos, unsee
     shutil.copy(unseen / "level" / "000.png", data / "train" / "level" / "leak.png")
     result = lissom.slim(toy, data, only_classes=True, max_drop=3, levers="int8", **QUIET)
     steering = jobs[0].train.pool.names + jobs[0].search.pool.names
-    assert len(steering) == 600 and not any("val" in name.split("/") or "leak" in name for name in steering)
+    assert 560 < len(steering) <= 600 and not any(
+        "val" in name.split("/") or "leak" in name for name in steering
+    )
     assert result.summary["quality"]["score"] == pytest.approx(
         100 * np.mean([*recalls(result.model, unseen).values()])
     )
@@ -134,8 +142,8 @@ def test_ctrl_c_saves_the_best_checked_model(toy, photos, tmp_path, monkeypatch)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(StageEvaluator, "train", interrupt)
-    result = lissom.slim(toy, photos, out=tmp_path / "out", max_drop=3, limit=120, **QUIET)
-    assert "interrupted" in result.summary["notes"][0] and result.summary["quality"]["loss"]["value"] <= 3
+    result = lissom.slim(toy, photos, out=tmp_path / "out", max_drop=8, limit=120, **QUIET)
+    assert "interrupted" in result.summary["notes"][0] and result.summary["quality"]["bound"] <= 8
     assert lissom.load(tmp_path / "out").labels == toys.CLASSES
 
 

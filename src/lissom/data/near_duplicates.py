@@ -23,8 +23,8 @@ _TEXTS_ALIKE, _TEXTS_CHAINED = 0.5, 0.8
 _HASHES, _HASHES_A_BAND = 128, 4
 # What is in more of the texts than this, such as a prompt or a signature, says nothing of any two.
 _COMMON = 0.2
-# Correlations of thumbnails, likewise.
-_PHOTOS_ALIKE, _PHOTOS_CHAINED = 0.9, 0.98
+# Correlations of thumbnails, likewise. A link takes the first at which pairs stand out from those just below.
+_PHOTOS_ALIKE, _PHOTOS_CHAINED = (0.9, 0.95, 0.98, 0.995), 0.98
 _THUMBNAIL = 12
 # Fewer values than this are often alike by chance.
 _LEAST_VALUES = 64
@@ -97,8 +97,16 @@ def _photo_links(photos: Sequence[np.ndarray]) -> Iterator[Links]:
     small = small - small.mean(1, keepdim=True)
     # What all have in common, such as the view of a fixed camera, says nothing of any two.
     small = functional.normalize(small - small.mean(0))
+    levels, pairs, nearest = torch.tensor(_PHOTOS_ALIKE), torch.zeros(2, len(_PHOTOS_ALIKE)), []
     for start in range(0, len(small), 512):
+        alike = (small[start : start + 512] @ small.T).tril(start - 1)
+        pairs += (
+            alike[alike >= 2 * levels[0] - 1][:, None, None] >= torch.stack([levels, 2 * levels - 1])
+        ).sum(0)
         # The nearest earlier ones suffice, and bound the links among thousands of like frames.
-        alike, earlier = (small[start : start + 512] @ small.T).tril(start - 1).topk(min(64, len(small)))
-        later, linked = start + torch.arange(len(alike))[:, None].expand_as(alike), alike >= _PHOTOS_ALIKE
-        yield earlier[linked].numpy(), later[linked].numpy(), alike[linked].numpy() >= _PHOTOS_CHAINED
+        nearest.append(alike.topk(min(64, len(small))))
+    # Simple pictures, such as digits, are often alike by chance, and then more often a little less alike.
+    level = min(levels[pairs[0] > 0.6 * pairs[1]].tolist(), default=_PHOTOS_ALIKE[-1])
+    alike, earlier = map(torch.cat, zip(*nearest, strict=True))
+    later, linked = torch.arange(len(alike))[:, None].expand_as(alike), alike >= level
+    yield earlier[linked].numpy(), later[linked].numpy(), alike[linked].numpy() >= _PHOTOS_CHAINED

@@ -17,7 +17,7 @@ from lissom.errors import BudgetError
 from lissom.metrics.guards import MIN_CLASS_INPUTS
 from lissom.metrics.novelty import Detector, has_hidden_features, parted
 from lissom.runtime.backends import Program, Runner, Runtime, run_pool
-from lissom.runtime.graph import body_and_head, has_gates, is_int8, parameter_count
+from lissom.runtime.graph import body_and_head, has_gates, parameter_count
 from lissom.runtime.probe import Probe
 from lissom.runtime.selection import select_backend
 from lissom.runtime.timing import time_in_turns, timing_batches
@@ -180,9 +180,7 @@ class StageEvaluator(Evaluator):
         program = Program(
             model.module, job.baseline.teacher.program.example, hidden=has_hidden_features(task)
         )
-        runner = program.start(
-            self.runtime if is_int8(model.module) else job.baseline.teacher.runtime, job.workload
-        )
+        runner = program.start(job.baseline.teacher.runtime, job.workload)
         seen, held_out = (
             parted(task, job.search.outputs.shape[1], self._run(runner, split).numpy())[1]
             for split in (job.train.sample(constants.HELD_OUT, job.seed), job.unaltered_search or job.search)
