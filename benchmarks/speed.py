@@ -131,17 +131,19 @@ def measure(
     device: str,
     batch_size: int,
     adaptive: bool,
+    no_students: bool,
     earlier: Path | None,
 ) -> None:
     case = CASES[name]
     folder = out / (name if (device, batch_size) == ("cpu", 8) else f"{name}-{device}-{batch_size}")
-    folder = folder.with_name(folder.name + "-adaptive" * adaptive)
+    folder = folder.with_name(folder.name + "-adaptive" * adaptive + "-no-students" * no_students)
     words = (
         "slim",
         case.model,
         data / case.train,
         *case.options,
         *["--adaptive"] * adaptive,
+        *["--students", "none"] * no_students,
         "--device",
         device,
         "--batch-size",
@@ -150,7 +152,9 @@ def measure(
     made = harness.make(words, folder, reuse)
     task, slimmed = case.task(case, data), lissom.load(folder, device=device)
     ours = {"lissom": slimmed} | (
-        {"earlier": lissom.load(earlier / folder.name, device=device)} if earlier else {}
+        {"earlier": lissom.load(earlier / folder.name.removesuffix("-no-students"), device=device)}
+        if earlier
+        else {}
     )
     if device == "cpu":
         outputs, times = cpu_contest(task, ours, batch_size, out / f"{name}-peers")
@@ -188,5 +192,6 @@ if __name__ == "__main__":
     )
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--adaptive", action="store_true")
+    parser.add_argument("--no-students", action="store_true")
     parser.add_argument("--earlier", type=Path, help="the --out of another run, whose models are timed too")
     harness.main(parser, CASES, measure)

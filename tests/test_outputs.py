@@ -198,7 +198,9 @@ def test_a_temporary_folder_with_no_room_does_not_lose_the_result(toy, few, tmp_
 def test_a_stop_signal_keeps_the_search(call, number, moment, status, toy, unseen, tmp_path):
     start = "import signal, sys, lissom.cli; signal.signal(signal.SIGINT, signal.default_int_handler)"
     words = [sys.executable, "-c", f"{start}; {call}", "slim", toy, unseen, "-o", tmp_path / "out"]
-    with subprocess.Popen([*words, "--limit", "60"], stderr=subprocess.PIPE, text=True) as run:
+    with subprocess.Popen(
+        [*words, "--limit", "60", "--max-drop", "20"], stderr=subprocess.PIPE, text=True
+    ) as run:
         next(line for line in run.stderr if moment in line)
         run.send_signal(number)
         run.communicate()
