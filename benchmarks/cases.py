@@ -157,5 +157,10 @@ CASES = {
     "sst2": Case(
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "sst2/train.csv", (), sentence_accuracy
     ),
-    "stsb": Case("sentence-transformers/all-MiniLM-L6-v2", "stsb/train.txt", (), similarity_spearman),
+    "stsb": Case(
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "stsb/train.txt",
+        ("--min-agreement", "90"),
+        similarity_spearman,
+    ),
 }

@@ -55,7 +55,7 @@ def stored(name: str, data: Path, out: Path) -> dict:
 def sequence_of(task: str, first: torch.Tensor, original: torch.Tensor) -> tuple[list, list[Finalist]]:
     """A cascade at 40 thresholds. For an embedder: the slimmed model's errors at 16 scales."""
     if task == "embedding":
-        outputs = [original + scale * (first - original) for scale in np.geomspace(0.6, 2.4, 16)]
+        outputs = [original + scale * (first - original) for scale in np.geomspace(0.2, 1, 16)]
         return outputs, [Finalist((at,), (), 0, 0) for at in range(len(outputs))]
     margins = first.topk(2).values.diff().abs()
     thresholds = np.quantile(margins, np.linspace(0.8, 0.1, 40) ** 2)

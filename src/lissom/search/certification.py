@@ -13,6 +13,7 @@ from lissom.compress.compressor import Split
 from lissom.results import Task
 from lissom.runtime.cascade import composed
 from lissom.runtime.graph import has_gates
+from lissom.search import constants
 from lissom.search.candidate import Candidate, Finalist, Proposal
 from lissom.search.cascades import Composer
 from lissom.search.levers import CASCADE
@@ -21,7 +22,6 @@ from lissom.search.state import SearchState
 
 # Of the certified finalists, counted from the fastest, those that are saved in turn until one passes.
 _RETREAT = (0, 2, 6)
-_PLAINLY_SAFE = 0.3
 
 
 class Certified(NamedTuple):
@@ -51,10 +51,10 @@ def choose(state: SearchState) -> Choice:
 
 
 def _front(finalists: Iterable[Finalist]) -> list[Finalist]:
-    """From the safest, those that are faster than all before them."""
+    """From the safest, those that are faster than all before them; a cascade, by enough to be worth a test."""
     front: list[Finalist] = []
     for one in sorted(finalists, key=lambda one: (one.risk, one.ms)):
-        if not front or one.ms < front[-1].ms:
+        if not front or one.ms * (constants.THRESHOLD_GAIN if one.thresholds else 1) < front[-1].ms:
             front.append(one)
     return front
 
@@ -72,7 +72,7 @@ def sequence(state: SearchState) -> list[Finalist]:
     plain = [
         one
         for one in found
-        if one.risk <= _PLAINLY_SAFE * target and not any(own.model.is_cut for own in one.stages)
+        if one.risk <= constants.PLAINLY_SAFE * target and not any(own.model.is_cut for own in one.stages)
     ]
     first = _front([Finalist((uncut,), (), uncut.ms, -1), *plain])
     wanted = max(

@@ -140,6 +140,10 @@ SMALL_BATCH_COST = 1.7
 # Each stage but the original must be this many times as fast as the next, and save this share of the time.
 STAGE_RATIO, STAGE_GAIN = 1.3, 0.04
 MOST_STAGES = 4
+# Each test is a chance for the sequence to end early, so lower thresholds must be this many times as fast.
+THRESHOLD_GAIN = 1.08
+# Plain int8 is tested before any cut if it should change under this share of the answers that may change.
+PLAINLY_SAFE = 0.3
 # The share of a rare class's random views whose answer a cascade may change.
 RARE_CHANGES = 0.06
 

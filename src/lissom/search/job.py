@@ -189,10 +189,10 @@ def _shares(data: Split, request: Request, task: Task, needs_check: bool) -> tup
     if needs_check:
         by_labels = request.takes_labels and (data.pool.labels != UNLABELLED).sum() >= constants.MIN_INPUTS
         allowed = request.allowed(task, bool(by_labels)) if request.by_quality else 100
-        # With these, two lost answers pass; and with four times as many, most of the budget can be used.
-        needed = bounds.inputs_needed(allowed, request.confidence, lost=2) / count
+        # With these a few lost answers pass; and with three times as many, most of the budget can be used.
+        needed = bounds.inputs_needed(allowed, request.confidence, lost=4 if by_labels else 2) / count
         least, usual, most = constants.CHECK_SHARES
-        check = max(min(least, constants.HELD_OUT / count), min(4 * needed, usual), min(needed, most))
+        check = max(min(least, constants.HELD_OUT / count), min(3 * needed, usual), min(needed, most))
     return min(0.25, constants.HELD_OUT / count, (1 - check) / 3), check
 
 

@@ -8,9 +8,8 @@ from lissom.errors import OptionError
 from lissom.results import Measure, Task
 
 DEFAULT_DROP, DEFAULT_AGREEMENT, DEFAULT_PERPLEXITY_RISE, DEFAULT_CONFIDENCE = 1.0, 95.0, 10.0, 90.0
-# A point of these cost a pruned MiniLM 0.85 points of nDCG@10 on other articles, and e5-small-v2 under 0.1. A
-# bound of two leaves a small check about one.
-DEFAULT_NEIGHBOURS = 98.0
+# A point of these cost a pruned MiniLM 0.85 points of nDCG@10 on other articles, and e5-small-v2 under 0.1.
+DEFAULT_NEIGHBOURS = 98.5
 
 
 @dataclass(frozen=True)
