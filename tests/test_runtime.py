@@ -210,7 +210,7 @@ def test_a_folder_opens_without_the_name_of_its_original(number, tmp_path):
 def test_a_graph_that_is_wrong_as_a_whole_is_not_returned(tmp_path, monkeypatch):
     model, joined = toys.as_model(toys.encoder()), cascade_graph.joined
     earlier = (Stage(toys.encoder("timm-deit3"), 1e9),)
-    monkeypatch.setattr(cascade_graph, "joined", lambda graphs, _, task: joined(graphs, [0], task))
+    monkeypatch.setattr(cascade_graph, "joined", lambda graphs, _, *rest: joined(graphs, [0], *rest))
     with pytest.raises(lissom.ModelError, match="on the exported model, ONNX Runtime is off"):
         save_and_load(tmp_path, replace(model, earlier=earlier), Workload.of(device="cpu"), {})
 

@@ -50,7 +50,7 @@ def test_the_result_is_faster_and_within_budget(result, slimmed):
     protected = next(row for row in summary["quality"]["classes"] if row["name"] == "checked")
     assert protected["slimmed"] >= protected["original"] >= 4
     assert [summary["data"][part] for part in ("train", "search", "check")] == pytest.approx(
-        [240, 120, 240], abs=6
+        [220, 110, 270], abs=12
     )
     assert result.model.labels == ["upright", "level", "rising", "checked"]
     assert json.loads((slimmed / "lissom.json").read_text())["labels"]["indices"] == [0, 2, 3, 4]

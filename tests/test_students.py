@@ -153,7 +153,8 @@ def test_a_static_student_learns_what_words_decide(tmp_path):
 @pytest.mark.parametrize(("students", "wanted"), [("auto", 2), ("none", 0)])
 def test_without_a_network_the_run_goes_on_and_says_so(students, wanted, monkeypatch):
     asked = []
-    monkeypatch.setattr(catalogue.hub, "can_get", lambda name, revision: asked.append(name))
+    monkeypatch.setattr(catalogue.hub, "is_cached", lambda name, revision: False)
+    monkeypatch.setattr(catalogue.hub, "answers_for", lambda name, revision: asked.append(name))
     model = timm.create_model("resnet18", num_classes=3).eval()
     model.pretrained_cfg |= {"input_size": (3, 32, 32)}
     photos = np.random.default_rng(0).integers(256, size=(60, 32, 32, 3), dtype=np.uint8)

@@ -68,10 +68,12 @@ def reading(name: str) -> Iterator[None]:
         raise ModelError(f"cannot load {name}: {first_line(error)}") from error
 
 
-def can_get(repository: str, revision: str) -> bool:
-    """Whether a model is in the cache or the Hub answers, without the client's half a minute of retries."""
-    if isinstance(hub.try_to_load_from_cache(repository, "model.safetensors", revision=revision), str):
-        return True
+def is_cached(repository: str, revision: str) -> bool:
+    return isinstance(hub.try_to_load_from_cache(repository, "model.safetensors", revision=revision), str)
+
+
+def answers_for(repository: str, revision: str) -> bool:
+    """Whether the Hub does, without the client's half a minute of retries."""
     try:
         hub.get_hf_file_metadata(hub.hf_hub_url(repository, CONFIG_FILE, revision=revision), timeout=3)
     except (OSError, httpx2.HTTPError):

@@ -16,7 +16,7 @@ from lissom.models.model import Model, Stage
 from lissom.nn import Encoder
 from lissom.runtime import backends, fallback, folder, onnx_runtime
 from lissom.runtime.backends import ONNX_RUNTIME, Program, Runner, Runtime
-from lissom.runtime.cascade import Cascade, later_workload
+from lissom.runtime.cascade import Cascade, composed, later_workload
 from lissom.runtime.probe import Probe, relative_error
 from lissom.runtime.selection import BackendSelection, select_backend
 from lissom.runtime.serving import ServedModel
@@ -165,7 +165,7 @@ def save_and_load(
 def _check_graph(saved: folder.Saved, place: Path, workload: Workload) -> None:
     """Users run model.onnx as it is, whole and on a CPU, whichever runtime lissom chose.
 
-    Each input of the probe must get the answer of one of the stages. Noise may count as unfamiliar, or not.
+    The probe's noise may count as unfamiliar or not, so the last stage's answers are right too.
     """
     first, tolerance = saved.probes[0], max(probe.tolerance for probe in saved.probes)
     try:
@@ -173,7 +173,9 @@ def _check_graph(saved: folder.Saved, place: Path, workload: Workload) -> None:
         outputs = torch.from_numpy(session({name: x.numpy() for name, x in first.inputs.items()})[0])
     except Exception as failure:  # ONNX Runtime has errors of its own
         raise ModelError(f"ONNX Runtime fails on the exported model ({first_line(failure)})") from failure
-    each = torch.stack([probe.outputs for probe in saved.probes])
+    model, stages = saved.model, [probe.outputs for probe in saved.probes]
+    familiar = composed(model.task, stages, [stage.threshold or 0 for stage in model.stages])
+    each = torch.stack([familiar, stages[-1] if model.detector else familiar])
     nearest = (each - outputs).flatten(2).norm(dim=2).argmin(0)
     if not (error := relative_error(outputs, each[nearest, torch.arange(len(outputs))])) <= tolerance:
         raise ModelError(f"on the exported model, ONNX Runtime is off by {error:.1%}; please report this")

@@ -51,7 +51,7 @@ def choose(state: SearchState) -> Choice:
 
 
 def _front(finalists: Iterable[Finalist]) -> list[Finalist]:
-    """From the safest, those that are faster than all before them; a cascade, by enough to be worth a test."""
+    """From the safest, those that are faster than all before them; a cascade, by enough for a test."""
     front: list[Finalist] = []
     for one in sorted(finalists, key=lambda one: (one.risk, one.ms)):
         if not front or one.ms * (constants.THRESHOLD_GAIN if one.thresholds else 1) < front[-1].ms:

@@ -18,9 +18,13 @@ class Listed:
     parameters: float  # without its word table and its head
     sides: tuple[int, ...] = ()  # of the photos that it is tried on
 
+    @property
+    def is_cached(self) -> bool:
+        return hub.is_cached(self.name, self.revision)
+
     def load(self) -> "Student":
         """Raises ModelError at once if it is not on this machine and the Hub does not answer."""
-        if not hub.can_get(self.name, self.revision):
+        if not (self.is_cached or hub.answers_for(self.name, self.revision)):
             raise ModelError(f"{self.name} is not on this machine and cannot be downloaded")
         return Student(self.name, Loader(self.revision).load(self.name), self.licence, self.sides)
 

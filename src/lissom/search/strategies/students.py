@@ -49,6 +49,7 @@ class Students(Strategy):
     def _students(self) -> Iterator[Student]:
         """The user's, or else those of the list that are clearly smaller than the original."""
         loaded, takes = self.evaluator.compressor.students, self.job.original.preprocessing
+        notes = self.state.notes
         if self.state.students is not None:
             yield from loaded.values()
             return
@@ -59,14 +60,15 @@ class Students(Strategy):
                 suits and smaller and self.evaluator.candidates_left > 1
             ):
                 continue
+            verb = "Loading" if listed.is_cached else "Downloading"
             try:
-                with self.evaluator.traced("Downloading a student, unless it is cached", listed.name):
+                with self.evaluator.traced(f"{verb} a student", listed.name):
                     loaded[listed.name] = listed.load()
             except ModelError:
-                self.state.notes.append(
-                    f"The student {listed.name} could not be downloaded, so it was not tried."
-                )
+                notes.append(f"The student {listed.name} could not be downloaded, so it was not tried.")
                 continue
+            if verb == "Downloading":
+                notes.append(f"Downloaded the student {listed.name}; --students none downloads nothing.")
             yield loaded[listed.name]
 
     def _fitted(self, student: Student) -> Iterator[Compressed]:
