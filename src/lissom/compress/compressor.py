@@ -170,6 +170,10 @@ class Compressor:
             own[key] = make()
         return own[key]
 
+    def forget(self) -> None:
+        """Lets all that is cached go."""
+        self._cache.clear()
+
     def autocast(self) -> torch.autocast:
         """bf16 where it is fast, for lissom's own encoder only: another model may not bear it."""
         fast = isinstance(self.original.module, Encoder) and has_fast_bf16(self.workload.device)

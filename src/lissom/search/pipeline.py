@@ -82,6 +82,7 @@ class StageRun:
     ) -> tuple[EncoderSummary, StageCheck]:
         """Leaves the model that passes the final check in `place`. If `hurried`, there is no ablation."""
         job, state, budget = self.job, self._state, self._budget
+        state.evaluator.compressor.forget()
         final, check, failures = first_passing(
             self._choice.proposals,
             partial(StageCheck, state, self._request.keeps_original, place, self._timing_seconds),
