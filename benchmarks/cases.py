@@ -1,7 +1,8 @@
 """The cases. Models, inputs and scores come from the upstream libraries, and not from lissom."""
 
+import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 import transformers
 from PIL import Image
 from scipy import stats
+from sklearn.linear_model import LogisticRegression
 
 Arrays = dict[str, np.ndarray]
 
@@ -34,6 +36,8 @@ class Case:
     train: str
     options: tuple[str, ...]
     task: Callable[["Case", Path], Task]
+    # Makes a model and its data in a folder, and gives the case that names them.
+    prepared: Callable[["Case", Path, Path], "Case"] = lambda case, data, place: case
 
 
 class Pixels(torch.nn.Module):
@@ -89,6 +93,42 @@ def imagenet_accuracy(case: Case, data: Path) -> Task:
         )
 
     return Task(model, image_encoder(case.model, model.model), train, test, outcomes)
+
+
+def with_fitted_head(case: Case, data: Path, place: Path) -> Case:
+    """A classifier whose head is fitted on a third of the training photos. `slim` gets the others."""
+    if not (place / "model").exists():
+        photos = _photos(data / case.train)
+        names, labels = np.unique([path.parent.name for path in photos[::3]], return_inverse=True)
+        model = transformers.AutoModelForImageClassification.from_pretrained(
+            case.model, id2label=dict(enumerate(names.tolist()))
+        )
+        encode, features = image_encoder(case.model, model), []
+        model.classifier.register_forward_pre_hook(lambda _, given: features.append(given[0]))
+        with torch.no_grad():
+            for part in np.array_split(photos[::3], 50):
+                model(torch.from_numpy(encode(part)["pixel_values"]))
+        head = LogisticRegression(C=0.1, max_iter=1000).fit(torch.cat(features), labels)
+        model.classifier.load_state_dict(
+            {"weight": torch.tensor(head.coef_), "bias": torch.tensor(head.intercept_)}
+        )
+        for path in set(photos) - set(photos[::3]):
+            (folder := place / "train" / path.parent.name).mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, folder)
+        shutil.copytree((data / case.train).with_name("test"), place / "test", dirs_exist_ok=True)
+        model.save_pretrained(place / "model")
+        transformers.AutoImageProcessor.from_pretrained(case.model).save_pretrained(place / "model")
+    return replace(case, model=str(place / "model"), train=str(place / "train"))
+
+
+def folder_accuracy(case: Case, data: Path) -> Task:
+    train, test = _photos(data / case.train), _photos((data / case.train).with_name("test"))
+    upstream = transformers.AutoModelForImageClassification.from_pretrained(case.model)
+    labels = np.array([[*upstream.config.id2label.values()].index(path.parent.name) for path in test])
+    model = Pixels(upstream, lambda out: out.logits)
+    return Task(
+        model, image_encoder(case.model, upstream), train, test, lambda logits: logits.argmax(1) == labels
+    )
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:
@@ -148,6 +188,7 @@ CASES = {
     "dogs": Case(DEIT, "dogs/train", ("--only-classes",), imagenet_accuracy),
     "general": Case(DEIT, "general/train", (), imagenet_accuracy),
     "flowers": Case("facebook/dinov2-small", "flowers/train", (), neighbour_accuracy),
+    "flowers-head": Case("facebook/dinov2-small", "flowers/train", (), folder_accuracy, with_fitted_head),
     "swin": Case(
         "microsoft/swin-tiny-patch4-window7-224", "dogs/train", ("--only-classes",), imagenet_accuracy
     ),

@@ -24,7 +24,7 @@ MINILM, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
 def slimmed(name: str, model: str, table: pd.DataFrame, out: Path, reuse: bool) -> tuple:
     """The original and the result, loaded."""
     table.to_parquet(file := out / f"{name}.parquet")
-    made = harness.make(("slim", model, file, "--device", "cpu"), out / name, reuse)
+    made = harness.make(("slim", model, file, "--device", "cpu", "--quiet"), out / name, reuse)
     summary = json.loads((out / name / "summary.json").read_text())
     speed = summary["speed"]["over_pytorch"]
     print(f"\n{name}: {summary['description']}, {speed:.1f}x PyTorch, {made}\n{summary['verdict']}")

@@ -134,7 +134,7 @@ def measure(
     no_students: bool,
     earlier: Path | None,
 ) -> None:
-    case = CASES[name]
+    case = CASES[name].prepared(CASES[name], data, out.resolve() / f"{name}-given")
     folder = out / (name if (device, batch_size) == ("cpu", 8) else f"{name}-{device}-{batch_size}")
     folder = folder.with_name(folder.name + "-adaptive" * adaptive + "-no-students" * no_students)
     words = (

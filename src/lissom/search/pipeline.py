@@ -26,6 +26,8 @@ from lissom.search.stage_check import StageCheck
 from lissom.search.stage_evaluator import StageEvaluator
 from lissom.search.state import SearchState
 
+_BY_ORIGINAL = "Met, by the original itself, whose bound is 0: nothing faster was certified on {:,} inputs."
+
 
 class StageRun:
     """Searches as it is made, or replays a `plan`. `finish` then does the rest."""
@@ -108,7 +110,9 @@ class StageRun:
             task=job.original.task,
             text=job.original.is_text,
             goal=str(budget),
-            verdict=budget.verdict(check.quality),
+            verdict=_BY_ORIGINAL.format(len(job.check.pool))
+            if final.exact
+            else budget.verdict(check.quality),
             limits=advice.limits(state, self._choice.certified) if self._choice.certified else [],
             stages=stages,
             students=check.students,
@@ -192,7 +196,7 @@ class StageRun:
             names = some(name.split(",")[0] if job.classes.wordnet else name for name in unchecked)
             notes.append(f"Too few inputs to check these classes one by one: {names}.")
         notes += job.use.notes(job.original.preprocessing)
-        if not job.original.signature.named_outputs:
+        if not (job.original.signature.named_outputs or final.exact):
             notes.append(
                 "The budget was put on searching the original's vectors, so an index of them can stay."
                 if job.metric.measure == "recall"
