@@ -21,7 +21,7 @@ from lissom.search.stage_budget import StageBudget
 from lissom.search.state import SearchState
 
 # Of the certified finalists, counted from the fastest, those that are saved in turn until one passes.
-_RETREAT = (0, 2, 6)
+_RETREAT = (0, 1, 3)
 
 
 class Certified(NamedTuple):
