@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import small
 import timm
 import torch
 import transformers
@@ -28,6 +29,7 @@ class Task:
     # A value (rows, ...) for each scored row, from the outputs (inputs, width); and the score of some rows.
     outcomes: Callable[[np.ndarray], np.ndarray]
     score: Callable[[np.ndarray], float] = lambda hits: 100 * float(hits.mean())
+    small: Callable[[], torch.nn.Module] | None = None  # makes a small classifier for the same tensors
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,13 @@ def image_encoder(name: str, model: torch.nn.Module) -> Callable[[list], Arrays]
     }
 
 
+def _small_photos(name: str, model: torch.nn.Module) -> torch.nn.Module:
+    if name.startswith("timm/"):
+        return small.SmallPhotos(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
+    processor = transformers.AutoImageProcessor.from_pretrained(name)
+    return small.SmallPhotos(processor.image_mean, processor.image_std)
+
+
 def _text_encoder(name: str) -> Callable[[list], Arrays]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     options = {"padding": True, "truncation": True, "max_length": 256, "return_token_type_ids": False}
@@ -92,7 +101,8 @@ def imagenet_accuracy(case: Case, data: Path) -> Task:
             classes[(logits if logits.shape[1] == len(classes) else logits[:, classes]).argmax(1)] == labels
         )
 
-    return Task(model, image_encoder(case.model, model.model), train, test, outcomes)
+    encode = image_encoder(case.model, model.model)
+    return Task(model, encode, train, test, outcomes, small=lambda: _small_photos(case.model, model.model))
 
 
 def with_fitted_head(case: Case, data: Path, place: Path) -> Case:
@@ -124,10 +134,15 @@ def with_fitted_head(case: Case, data: Path, place: Path) -> Case:
 def folder_accuracy(case: Case, data: Path) -> Task:
     train, test = _photos(data / case.train), _photos((data / case.train).with_name("test"))
     upstream = transformers.AutoModelForImageClassification.from_pretrained(case.model)
-    labels = np.array([[*upstream.config.id2label.values()].index(path.parent.name) for path in test])
-    model = Pixels(upstream, lambda out: out.logits)
+    names, encode = [*upstream.config.id2label.values()], image_encoder(case.model, upstream)
+    known, labels = (np.array([names.index(path.parent.name) for path in own]) for own in (train, test))
     return Task(
-        model, image_encoder(case.model, upstream), train, test, lambda logits: logits.argmax(1) == labels
+        Pixels(upstream, lambda out: out.logits),
+        encode,
+        train,
+        test,
+        lambda logits: logits.argmax(1) == labels,
+        small=lambda: small.fitted(_small_photos(case.model, upstream), encode, train, known),
     )
 
 
@@ -152,7 +167,9 @@ def neighbour_accuracy(case: Case, data: Path) -> Task:
 def sentence_accuracy(case: Case, data: Path) -> Task:
     train, test = (pd.read_csv((data / case.train).with_stem(part)) for part in ("train", "test"))
     upstream = transformers.AutoModelForSequenceClassification.from_pretrained(case.model)
-    labels = test["label"].str.upper().map(upstream.config.label2id).to_numpy()
+    known, labels = (
+        own["label"].str.upper().map(upstream.config.label2id).to_numpy() for own in (train, test)
+    )
     model, encode = Words(upstream, lambda out, mask: out.logits), _text_encoder(case.model)
     return Task(
         model,
@@ -160,6 +177,7 @@ def sentence_accuracy(case: Case, data: Path) -> Task:
         train["text"].tolist(),
         test["text"].tolist(),
         lambda logits: logits.argmax(1) == labels,
+        small=lambda: small.fitted(small.SmallTexts(), encode, train["text"].tolist(), known),
     )
 
 

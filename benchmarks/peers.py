@@ -46,13 +46,27 @@ def _onnx_runtime_int8(model: torch.nn.Module, example: Arrays, cache: Path, thr
     return lambda batch: session.run(None, batch)[0]
 
 
+def _converted(model: torch.nn.Module, example: Arrays) -> openvino.Model:
+    shapes = {name: [-1, -1] if x.ndim == 2 else [-1, *x.shape[1:]] for name, x in example.items()}
+    return openvino.convert_model(model, example_input=_tensors(example), input=shapes)
+
+
+def small_alone(make: Callable[[], torch.nn.Module], example: Arrays, size: int, cache: Path) -> Contender:
+    """On OpenVINO, in its default precision, with the batch split."""
+    if not (file := cache / "small.xml").exists():
+        with warnings.catch_warnings(action="ignore"):
+            openvino.save_model(_converted(make(), example), file, compress_to_fp16=False)
+    threads = torch.get_num_threads()
+    started = _start(file, size, threads, threads if size % threads == 0 else 1)
+    return _padding(started) if "input_ids" in example else started
+
+
 def _openvino(
     model: torch.nn.Module, calibration: list[Arrays], size: int, cache: Path, threads: int
 ) -> dict[str, Contender]:
     files = {"OpenVINO": cache / "float.xml", "OpenVINO, NNCF int8": cache / "nncf.xml"}
     if not all(file.exists() for file in files.values()):
-        shapes = {name: [-1, -1] if x.ndim == 2 else [-1, *x.shape[1:]] for name, x in calibration[0].items()}
-        converted = openvino.convert_model(model, example_input=_tensors(calibration[0]), input=shapes)
+        converted = _converted(model, calibration[0])
         openvino.save_model(converted, files["OpenVINO"], compress_to_fp16=False)
         attends = any(isinstance(part, torch.nn.LayerNorm) for part in model.modules())
         quantised = nncf.quantize(

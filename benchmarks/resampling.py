@@ -1,6 +1,8 @@
 """How often a certified model is truly over its budget, on resamples of stored outputs.
 
-python benchmarks/resampling.py DATA [CASE ...]    # after speed.py, with the same --out
+python benchmarks/resampling.py DATA [CASE ...]
+
+First run speed.py, with the same --out, on `flowers` and on `dogs --no-students`.
 """
 
 from dataclasses import replace
@@ -12,7 +14,8 @@ import harness
 import numpy as np
 import torch
 from cases import CASES
-from speed import batches
+from peers import on_tensors
+from speed import batches, reference
 
 import lissom
 from lissom.compress.compressor import Split
@@ -26,45 +29,42 @@ from lissom.search.request import Request
 from lissom.search.stage_budget import StageBudget
 
 RESAMPLES, SIZES = 200, (150, 400, 1500)
-# Whether each case is checked by its labels.
-LABELLED = {"sst2": True, "general": False, "stsb": False}
+# The case of speed.py, and the folder that it made.
+MODELS = {
+    "labelled": ("dogs", "dogs-no-students"),
+    "unlabelled": ("dogs", "dogs-no-students"),
+    "embedder": ("flowers", "flowers"),
+}
 
 
-def stored(name: str, data: Path, out: Path) -> dict:
+def stored(name: str, folder: str, data: Path, out: Path) -> dict:
     """The first stage's and the original's outputs for the test inputs, which stand for all inputs."""
-    if not (file := out / f"{name}-outputs.pt").exists():
-        task, model = CASES[name].task(CASES[name], data), lissom.load(out / name)
-        tensors = [
-            {key: torch.from_numpy(x) for key, x in one.items()} for one in batches(task, task.inputs, 8)
-        ]
-        first, original = (
-            torch.cat([runner(batch)[:, : model.output_shape[0]] for batch in tensors])[: len(task.inputs)]
-            for runner in (model.cascade.runners[0], model.cascade.runners[-1])
-        )
-        labels = np.full(len(first), -1)
-        if LABELLED[name]:
-            labels = np.stack(
-                [task.outcomes(np.tile(row, (len(first), 1))) for row in np.eye(first.shape[1])]
-            ).argmax(0)
-        torch.save(
-            {"task": model.task, "first": first, "original": original, "labels": torch.tensor(labels)}, file
-        )
+    if not (file := out / f"{folder}-outputs.pt").exists():
+        task, model = CASES[name].task(CASES[name], data), lissom.load(out / folder)
+        run, (width,) = on_tensors(lambda **batch: model.cascade.runners[0](batch)), model.output_shape
+        first = np.concatenate([run(batch)[:, :width] for batch in batches(task, task.inputs, 8)])
+        original, labels = reference(task, out / f"{name}-peers"), np.full(len(task.inputs), -1)
+        if model.task == "classes":
+            original = original[:, model.classes.indices]
+            labels = np.argmax([task.outcomes(np.tile(row, (len(labels), 1))) for row in np.eye(width)], 0)
+        arrays = {"first": first[: len(labels)], "original": original, "labels": labels}
+        torch.save({"task": model.task, **{key: torch.from_numpy(x) for key, x in arrays.items()}}, file)
     return torch.load(file)
 
 
 def sequence_of(task: str, first: torch.Tensor, original: torch.Tensor) -> tuple[list, list[Finalist]]:
     """A cascade at 40 thresholds. For an embedder: the slimmed model's errors at 16 scales."""
     if task == "embedding":
-        outputs = [original + scale * (first - original) for scale in np.geomspace(0.2, 1, 16)]
+        outputs = [original + scale * (first - original) for scale in np.geomspace(0.3, 3, 16)]
         return outputs, [Finalist((at,), (), 0, 0) for at in range(len(outputs))]
     margins = first.topk(2).values.diff().abs()
-    thresholds = np.quantile(margins, np.linspace(0.8, 0.1, 40) ** 2)
+    thresholds = np.quantile(margins, np.linspace(0.8, 0, 40) ** 2)
     return [first, original], [Finalist((0, 1), (float(one),), 0, 0) for one in thresholds]
 
 
 def measure(name: str, data: Path, out: Path, reuse: bool) -> None:
-    task, first, original, labels = stored(name, data, out).values()
-    labels, by_labels = labels.numpy(), LABELLED[name]
+    task, first, original, labels = stored(*MODELS[name], data, out).values()
+    labels, by_labels = labels.numpy(), name == "labelled"
     metric = metric_of(task, original, labels, [*map(str, range(original.shape[1]))])
     allowed, truth = Request().allowed(task, by_labels), Truth(original, labels if by_labels else None)
     outputs, sequence = sequence_of(task, first, original)
@@ -96,4 +96,4 @@ def measure(name: str, data: Path, out: Path, reuse: bool) -> None:
 
 
 if __name__ == "__main__":
-    harness.main(harness.parser(__doc__, LABELLED), LABELLED, measure)
+    harness.main(harness.parser(__doc__, MODELS), MODELS, measure)

@@ -27,7 +27,7 @@ GPU_TURNS = 30
 PEER_MAX_LOSS = 2
 # A peer reaches the final if its heat takes at most this many times the best time.
 FINALIST = 1.3
-ORIGINAL = "PyTorch fp32"
+ORIGINAL, SMALL = "PyTorch fp32", "the small model alone"
 
 
 def batches(task: Task, inputs: list, size: int) -> list[Arrays]:
@@ -62,13 +62,14 @@ def reference(task: Task, cache: Path) -> np.ndarray:
 
 def cpu_contest(task: Task, slimmed: dict[str, Callable], size: int, cache: Path) -> tuple[dict, dict]:
     """Everyone runs a heat. Then lissom and the fastest peers run every test input."""
-    from peers import on_tensors, peers
+    from peers import on_tensors, peers, small_alone
 
     sample = [task.calibration[row] for row in np.random.default_rng(0).permutation(len(task.calibration))]
     others = peers(task.model, batches(task, sample[:CALIBRATION_INPUTS], 8), size, cache)
     original, ours = reference(task, cache), {name: on_tensors(model) for name, model in slimmed.items()}
-    everyone = {ORIGINAL: on_tensors(task.model), **others, **ours}
     warming = batches(task, sample[:CALIBRATION_INPUTS], size)
+    ours |= {SMALL: small_alone(task.small, warming[0], size, cache)} if task.small else {}
+    everyone = {ORIGINAL: on_tensors(task.model), **others, **ours}
     is_text = "input_ids" in warming[0]
     for model in slimmed.values():
         model.preload()
@@ -172,7 +173,9 @@ def measure(
         for contender in outputs
     }
     table = pd.DataFrame(rows, ["ms", "ms_25", "ms_75", "score", "lost", "lost_2.5", "lost_97.5"]).T
-    peer = table.drop([ORIGINAL, *ours]).query(f"lost <= {PEER_MAX_LOSS}")["ms"].idxmin()
+    peer = (
+        table.drop([ORIGINAL, SMALL, *ours], errors="ignore").query(f"lost <= {PEER_MAX_LOSS}")["ms"].idxmin()
+    )
     summary = json.loads((folder / "summary.json").read_text())
     print(f"\n{name}: {summary['description']}, on {slimmed.runtime}\n{summary['verdict']}")
     print(f"{made}; {dict(slimmed.counts)}")

@@ -21,12 +21,12 @@ from lissom.search.baseline import Baseline
 from lissom.search.evaluator import Clock
 from lissom.search.final_evaluation import first_passing
 from lissom.search.job import Job
-from lissom.search.levers import CASCADE, Levers
+from lissom.search.levers import Levers
 from lissom.search.request import Request
 from lissom.search.search import search
 from lissom.search.stage_budget import StageBudget
 from lissom.search.stage_evaluator import StageEvaluator
-from lissom.search.state import SearchState
+from lissom.search.state import CASCADE, SearchState
 
 INPUTS, CLASSES = 1000, 5  # in each split
 UPSTREAM_MS, FLOAT_MS = 20.0, 10.0

@@ -66,11 +66,8 @@ def test_gates_keep_to_the_compute_that_was_asked_for(gated, toy, unseen):
 def test_the_summary_of_a_cascade_has_its_settings_of_effort(escalating):
     summary = summary_of(escalating)
     shares = [row["escalated"] for row in summary["adaptation"]["efforts"]]
-    assert (
-        "; if unsure, uncut" in summary["description"]
-        and shares == sorted(shares)
-        and shares[0] == 0 < shares[-1]
-    )
+    assert "; if unsure, uncut" in summary["description"] and shares == sorted(shares)
+    assert shares[0] == summary["unfamiliar"] < shares[-1]
     assert summary["adaptation"]["efforts"][2]["score"] == summary["quality"]["score"]
 
 

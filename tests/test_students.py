@@ -1,6 +1,7 @@
 """Students take the original's tensors, and answer as they would from their own."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
@@ -150,6 +151,45 @@ def test_a_static_student_learns_what_words_decide(tmp_path):
     assert result.summary["stages"][0]["answered"] > 30
 
 
+def test_a_photo_student_gives_an_embedders_vectors_at_their_length(toy, photos, unseen, small_cnn, tmp_path):
+    embedder = timm.create_model(f"local-dir:{toy}", pretrained=True, num_classes=0).eval()
+    steps = pretrained.Pretrained("local student 1", "embedding"), FitHead()
+    options = {
+        "plan": toys.saved_plan(tmp_path / "plan.json", steps),
+        "min_agreement": 80,
+        "no_fallback": True,
+    }
+    ours = lissom.slim(embedder, photos, students=[small_cnn], **options, **QUIET).model.predict(unseen)
+    theirs = lissom.load(embedder).predict(unseen)
+    assert np.square(ours - theirs).sum() < 0.3 * np.square(theirs - theirs.mean(0)).sum()
+
+
+def test_a_text_student_of_an_embedder_is_fitted_distilled_and_pruned(tmp_path):
+    (tokenizer := toys.tokenizer()).save_pretrained(tmp_path)
+    toys.upstream("bert").bert.save_pretrained(tmp_path)
+    options = {"students": tmp_path, "levers": "heads,neurons", "min_agreement": 80, "minutes": 1}
+    result = lissom.slim(
+        toys.upstream("mpnet-embedder"), toys.sentences(200), tokenizer=tokenizer, **options, **QUIET
+    )
+    tried = {attempt["description"]: attempt for attempt in result.summary["attempts"]}
+    fitted, distilled, pruned = (
+        tried["local student 1" + how] for how in ("", ", distilled", ", distilled, pruned")
+    )
+    assert min(one["agreement"] for one in (fitted, distilled, pruned)) > 80
+
+
+@pytest.mark.parametrize("unit", [False, True])
+def test_a_static_student_of_an_embedder_keeps_its_lengths(unit, tmp_path):
+    model, tokenizer, texts = toys.upstream("mpnet-embedder"), toys.tokenizer(), toys.sentences(20, 1)
+    model.head.spec = replace(model.head.spec, normalise=unit)
+    plan = toys.saved_plan(tmp_path / "plan.json", (Static(100, 100),))
+    options = {"tokenizer": tokenizer, "plan": plan, "min_agreement": 80, "no_fallback": True}
+    vectors = lissom.slim(model, toys.sentences(200), **options, **QUIET).model.predict(texts)
+    lengths = np.linalg.norm(lissom.load(model, tokenizer=tokenizer).predict(texts), axis=1)
+    assert np.allclose(lengths, 1) == unit
+    np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), lengths, rtol=1e-2 if unit else 0.2)
+
+
 @pytest.mark.parametrize(("students", "wanted"), [("auto", 2), ("none", 0)])
 def test_without_a_network_the_run_goes_on_and_says_so(students, wanted, monkeypatch):
     asked = []
@@ -164,7 +204,10 @@ def test_without_a_network_the_run_goes_on_and_says_so(students, wanted, monkeyp
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"students": "auto,other"}, "not a mix"), ({"output": "tokens"}, "needs a classifier")],
+    [
+        ({"students": "auto,other"}, "not a mix"),
+        ({"output": "tokens"}, "needs a model that gives one vector"),
+    ],
 )
 def test_bad_students_are_named(options, message, toy, unseen, small_cnn):
     with pytest.raises(lissom.OptionError, match=message):

@@ -16,6 +16,7 @@ from lissom.data.batch import Batch
 from lissom.data.pool import Pool
 from lissom.data.texts import TextPreprocessing
 from lissom.metrics.metric import Metric, Truth
+from lissom.metrics.vectors import Embedder
 from lissom.models.importance import FisherSample
 from lissom.nn import Encoder
 from lissom.runtime.backends import Program, Runner, Runtime, run_pool
@@ -77,7 +78,7 @@ class Step(ABC):
     def apply(self, compressor: "Compressor", module: Any) -> nn.Module: ...
 
     def describe(self) -> str:
-        """What it did, unless an encoder's spec already shows that."""
+        """What it did, for a model that has no spec to compare with the original's."""
         return ""
 
 
@@ -152,6 +153,11 @@ class Compressor:
         # A wider model costs more for each photo, so its samples are smaller.
         layers = original.spec.layers if isinstance(original, Encoder) and not self.is_text else ()
         self.sample_scale = min(1, _USUAL_WIDTH / float(np.mean([one.width for one in layers] or [1])))
+
+    @property
+    def gives_unit_vectors(self) -> bool:
+        lengths = self.train_split.outputs.norm(dim=-1)
+        return isinstance(self.metric, Embedder) and bool(((lengths - 1).abs() < 0.02).all())
 
     def apply(self, parent: Compressed, *steps: Step) -> Compressed:
         for step in steps:

@@ -114,6 +114,9 @@ class Prune(Step):
             module = pruning.cut(module, keep, usage)
         return with_layers(_lowered(compressor, module, self.shape.grid, self.shape.patch), self.shape.layers)
 
+    def describe(self) -> str:
+        return "pruned"
+
 
 @dataclass(frozen=True)
 class PruneForTiming(Step):

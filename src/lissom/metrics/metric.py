@@ -70,6 +70,10 @@ class Metric(Divergence):
         losses = 100 * self.losses(outputs, truth.unlabelled)
         return Forecast(float(losses.mean()), float(losses.var()))
 
+    def student_loss(self, outputs: Tensor, original: Tensor) -> Tensor:
+        """For a model that starts with none of the original's weights."""
+        return self.divergence(outputs, original)
+
     def strata(self, original: Tensor) -> np.ndarray:
         """Numbers (N,) from 0 by which unlabelled inputs are stratified."""
         return np.zeros(len(original), np.int64)

@@ -28,6 +28,10 @@ class Directions(Metric):
     def divergence(self, outputs: Tensor, original: Tensor) -> Tensor:
         return 1 - self._cosines(outputs, original).mean()
 
+    def student_loss(self, outputs: Tensor, original: Tensor) -> Tensor:
+        """A cosine would leave the vectors' lengths to chance."""
+        return (outputs - original).square().mean() / (2 * original.square().mean())
+
     def fisher_sample(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
         vectors = outputs[0].numel() // outputs.shape[-1]
         return (functional.normalize(outputs, dim=-1) * noise_like(outputs, generator)).sum() / math.sqrt(

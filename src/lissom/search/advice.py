@@ -4,8 +4,7 @@ from lissom.metrics import bounds
 from lissom.search import constants
 from lissom.search.cascades import Composer
 from lissom.search.certification import Certified
-from lissom.search.levers import CASCADE
-from lissom.search.state import SearchState
+from lissom.search.state import CASCADE, SearchState
 
 _MORE = 4
 # A gain or a shortfall under this is within the noise of a search.

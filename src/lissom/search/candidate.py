@@ -16,7 +16,8 @@ from lissom.runtime.graph import has_gates, parameter_count
 def describe_model(model: Compressed, original: nn.Module) -> str:
     if isinstance(model.module, Encoder) and isinstance(original, Encoder) and not model.is_student:
         return describe(model.module.spec, original.spec)
-    return ", ".join(filter(None, ["uncut" * (not model.is_cut), *(step.describe() for step in model.steps)]))
+    parts = ["uncut" * (not model.is_cut), *(step.describe() for step in model.steps)]
+    return ", ".join(filter(None, dict.fromkeys(parts)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,9 +16,8 @@ from lissom.runtime.graph import has_gates
 from lissom.search import constants
 from lissom.search.candidate import Candidate, Finalist, Proposal
 from lissom.search.cascades import Composer
-from lissom.search.levers import CASCADE
 from lissom.search.stage_budget import StageBudget
-from lissom.search.state import SearchState
+from lissom.search.state import CASCADE, SearchState
 
 # Of the certified finalists, counted from the fastest, those that are saved in turn until one passes.
 _RETREAT = (0, 1, 3)

@@ -84,6 +84,12 @@ INT8_DIVERGENCE_SHARES = (0.3, 0.05, 0.005)
 
 # Their share of the search's time, beside 1 for pruning; and of that, the static student's.
 STUDENTS_TIME, STATIC_TIME = 1.1, 0.25
+# Of the time that is left once a text student is chosen, the share that comes before it is pruned.
+WHOLE_STUDENT_TIME = 0.65
+# A student that would answer alone is trained on only if it uses at most this many times the budget.
+STUDENT_REACH = 3
+# A student is pruned or quantised if it takes this share of a cascade's time.
+STUDENT_PACE = 0.4
 # An original with fewer parameters than this, beside its word table, is as cheap as a student would be.
 LEAST_TAUGHT = 2e6
 # A listed student is downloaded only for an original with this many times its parameters.

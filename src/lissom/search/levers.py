@@ -7,10 +7,10 @@ from lissom.errors import BudgetError, OptionError
 from lissom.models.model import Model
 from lissom.runtime.cascade import DECIDING
 from lissom.search.request import Request
-from lissom.search.state import Strategy
+from lissom.search.state import CASCADE, Strategy
 from lissom.search.strategies import STRATEGIES
 
-CASCADE, STUDENTS = "escalation", "students"
+STUDENTS = "students"
 ALL = (*dict.fromkeys(lever for strategy in STRATEGIES for lever in strategy.levers), CASCADE)
 _OPTIONAL = frozenset(lever for strategy in STRATEGIES if strategy.adaptive for lever in strategy.levers)
 

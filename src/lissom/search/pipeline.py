@@ -17,14 +17,14 @@ from lissom.search.certification import Choice, choose
 from lissom.search.evaluator import Clock
 from lissom.search.final_evaluation import first_passing
 from lissom.search.job import Job
-from lissom.search.levers import CASCADE, Levers
+from lissom.search.levers import Levers
 from lissom.search.plan import Plan, replay
 from lissom.search.request import Request
 from lissom.search.search import SEARCH_STOPS, search, stopped_early
 from lissom.search.stage_budget import StageBudget
 from lissom.search.stage_check import StageCheck
 from lissom.search.stage_evaluator import StageEvaluator
-from lissom.search.state import SearchState
+from lissom.search.state import CASCADE, SearchState
 
 _BY_ORIGINAL = "Met, by the original itself, whose bound is 0: nothing faster was certified on {:,} inputs."
 

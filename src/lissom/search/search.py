@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from lissom.errors import first_line
 from lissom.search import constants
-from lissom.search.levers import CASCADE
-from lissom.search.state import SearchState, Strategy
+from lissom.search.state import CASCADE, SearchState, Strategy
 
 # After these, a search's finished models are still good. Runtimes and process groups raise the last.
 SEARCH_STOPS = (KeyboardInterrupt, MemoryError, RuntimeError)

@@ -10,6 +10,8 @@ from lissom.models.model import Model
 from lissom.search.candidate import Candidate
 from lissom.search.stage_evaluator import StageEvaluator
 
+CASCADE = "escalation"  # the lever that no one strategy has
+
 
 class SearchState:
     """The candidates so far. It is whole after each one, so a search can be stopped at any point."""

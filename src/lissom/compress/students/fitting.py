@@ -30,7 +30,7 @@ def _fitted(features: Tensor, wanted: Tensor, metric: Metric, decay: float) -> t
 
     def loss() -> Tensor:
         optimiser.zero_grad()
-        total = metric.divergence(scale * (features @ weight + bias), wanted)
+        total = metric.student_loss(scale * (features @ weight + bias), wanted)
         (total := total + decay / len(features) * weight.square().sum()).backward()
         return total.detach()
 
@@ -45,7 +45,7 @@ def fitted_head(features: Tensor, wanted: Tensor, metric: Metric) -> dict[str, T
 
     def divergence(decay: float) -> float:
         weight, bias = _fitted(features[~held], wanted[~held], metric, decay)
-        return float(metric.divergence(features[held] @ weight + bias, wanted[held]))
+        return float(metric.student_loss(features[held] @ weight + bias, wanted[held]))
 
     weight, bias = _fitted(features, wanted, metric, min(_DECAYS, key=divergence))
     return {"weight": (weight / spread).T.contiguous(), "bias": bias - mean @ weight / spread}
@@ -99,7 +99,7 @@ def teach(
         inputs, features = distiller.answered(step % views)
         return TrainingBatch(inputs, head(features))
 
-    terms = {"outputs": lambda ours, theirs: compressor.metric.divergence(ours.float(), theirs)}
+    terms = {"outputs": lambda ours, theirs: compressor.metric.student_loss(ours.float(), theirs)}
     return Trainer(_Evaluating(student), terms, training).run(map(batch, range(training.steps)), stop).steps
 
 

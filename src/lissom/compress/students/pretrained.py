@@ -24,16 +24,16 @@ from lissom.results import Task
 
 
 class PhotoStudent(nn.Module):
-    """Renormalises photos (B, 3, H, W), and reads a `body`'s features with a linear `head`."""
+    """Renormalises photos (B, 3, H, W). A linear `head` reads the `body`, and may give `unit` vectors."""
 
     scale: Tensor
     shift: Tensor
 
     def __init__(
-        self, body: nn.Module, head: nn.Linear, given: ImagePreprocessing, own: ImagePreprocessing
+        self, body: nn.Module, head: nn.Linear, given: ImagePreprocessing, own: ImagePreprocessing, unit: bool
     ) -> None:
         super().__init__()
-        self.body, self.head = body, head
+        self.body, self.head, self.unit = body, head, unit
         mean, std, own_mean, own_std = (
             torch.tensor(one).view(-1, 1, 1) for one in (given.mean, given.std, own.mean, own.std)
         )
@@ -43,7 +43,8 @@ class PhotoStudent(nn.Module):
 
     def forward(self, pixel_values: Tensor) -> Tensor:
         x = pixel_values * self.scale + self.shift if self.renormalises else pixel_values
-        return self.head(self.body(pixel_values=x))
+        outputs = self.head(self.body(pixel_values=x))
+        return functional.normalize(outputs) if self.unit else outputs
 
 
 def _without_head(student: Model) -> tuple[nn.Module, nn.Linear | None]:
@@ -57,7 +58,7 @@ def _without_head(student: Model) -> tuple[nn.Module, nn.Linear | None]:
 
 
 def for_photos(
-    student: Model, takes: ImagePreprocessing, side: int, rows: list[int], outputs: int
+    student: Model, takes: ImagePreprocessing, side: int, rows: list[int], outputs: int, unit: bool = False
 ) -> nn.Module:
     """With these `rows` of its own head or, with none, a head that is yet to be fitted."""
     own = student.preprocessing
@@ -73,7 +74,7 @@ def for_photos(
     head.load_state_dict(
         weights | ({name: x[rows] for name, x in last.state_dict().items()} if last and rows else {})
     )
-    return Resized(PhotoStudent(body, head, takes, own), takes.size, takes.size, size).eval()
+    return Resized(PhotoStudent(body, head, takes, own, unit), takes.size, takes.size, size).eval()
 
 
 def _table_for(takes: TextPreprocessing, own: TextPreprocessing, words: Tensor) -> Tensor:
@@ -99,7 +100,9 @@ def _table_for(takes: TextPreprocessing, own: TextPreprocessing, words: Tensor) 
     return functional.embedding_bag(torch.tensor([piece for own in each for piece in own]), words, starts)
 
 
-def for_texts(student: Model, takes: TextPreprocessing, task: Task, outputs: int) -> Encoder:
+def for_texts(
+    student: Model, takes: TextPreprocessing, task: Task, outputs: int, unit: bool = False
+) -> Encoder:
     """With the original's vocabulary and length, and a head that is yet to be fitted."""
     own, encoder = student.preprocessing, compressible(student)[1]
     if not (isinstance(own, TextPreprocessing) and own.tokenizer and isinstance(encoder, Encoder)):
@@ -115,7 +118,7 @@ def for_texts(student: Model, takes: TextPreprocessing, task: Task, outputs: int
         "head.0.bias": torch.zeros(outputs),
     }
     head = replace(
-        spec.head, task=task, dense=(DenseSpec(outputs),), normalise=False, truncate_dim=None, skip=0
+        spec.head, task=task, dense=(DenseSpec(outputs),), normalise=unit, truncate_dim=None, skip=0
     )
     words = replace(spec.stem, vocabulary=takes.vocabulary, positions=takes.positions)
     return skip_unused(encoder.changed(weights, head=head, stem=words))
@@ -145,9 +148,9 @@ class Pretrained(Step):
         train, student = compressor.train_split, self.student(compressor).model
         takes, outputs = train.pool.preprocessing, train.outputs.shape[1]
         if isinstance(takes, TextPreprocessing):
-            return for_texts(student, takes, self.task, outputs)
+            return for_texts(student, takes, self.task, outputs, compressor.gives_unit_vectors)
         assert isinstance(takes, ImagePreprocessing)
-        return for_photos(student, takes, self.side, [*self.rows], outputs)
+        return for_photos(student, takes, self.side, [*self.rows], outputs, compressor.gives_unit_vectors)
 
     def describe(self) -> str:
         return self.name.rpartition("/")[2] + f" at {self.side} pixels" * bool(self.side)

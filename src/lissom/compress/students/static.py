@@ -25,8 +25,9 @@ def word_table(original: nn.Module) -> Tensor | None:
 class StaticStudent(nn.Module):
     """The table stays as it is, so words that the data lacks keep their meaning. Its projection learns."""
 
-    def __init__(self, words: Tensor, outputs: int) -> None:
+    def __init__(self, words: Tensor, outputs: int, unit: bool = False) -> None:
         super().__init__()
+        self.unit = unit
         self.words = nn.Parameter(functional.layer_norm(words - words.mean(0), words.shape[1:]), False)
         self.projection: nn.Module = nn.Linear(words.shape[1], _WIDTH)
         self.window, self.head = nn.Linear(_WINDOW * _WIDTH, _WIDTH), nn.Linear(3 * _WIDTH, outputs)
@@ -43,7 +44,8 @@ class StaticStudent(nn.Module):
         padded = functional.pad(x, (0, 0, 1, 1))
         local = self.window(torch.cat([padded[:, :-2], x, padded[:, 2:]], 2)).relu() * real
         count = real.sum(1)
-        return self.head(torch.cat([x.sum(1) / count, local.sum(1) / count, local.amax(1)], 1))
+        outputs = self.head(torch.cat([x.sum(1) / count, local.sum(1) / count, local.amax(1)], 1))
+        return functional.normalize(outputs) if self.unit else outputs
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,9 @@ class Static(TrainingStep):
         assert words is not None
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(compressor.seed)
-            student = StaticStudent(words, compressor.train_split.outputs.shape[1])
+            student = StaticStudent(
+                words, compressor.train_split.outputs.shape[1], compressor.gives_unit_vectors
+            )
         taken = self.steps and teach(compressor, student, TrainingConfig(self.steps, 2e-3), self.passes, stop)
         student.fold()
         return student.eval(), taken

@@ -1,9 +1,13 @@
 """Tries small models in the original's place: cheaply fitted first, and the most promising one distilled."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from lissom.compress import pruning
 from lissom.compress.compressor import Compressed, Step
+from lissom.compress.graph_quantization import QuantizeGraph
 from lissom.compress.quantization import Quantize
+from lissom.compress.shape import Prune, Shape
 from lissom.compress.students.catalogue import LISTED, Student
 from lissom.compress.students.fitting import FitHead, TrainStudent
 from lissom.compress.students.pretrained import Pretrained
@@ -13,11 +17,15 @@ from lissom.data.texts import TextPreprocessing
 from lissom.errors import ModelError
 from lissom.models.model import Model
 from lissom.nn import Encoder
-from lissom.runtime.cascade import DECIDING
 from lissom.search import constants
 from lissom.search.candidate import Candidate
 from lissom.search.cascades import Composer
-from lissom.search.state import Strategy
+from lissom.search.state import CASCADE, Strategy
+
+
+class Tried(NamedTuple):
+    model: Compressed  # in float
+    candidate: Candidate
 
 
 class Students(Strategy):
@@ -28,9 +36,9 @@ class Students(Strategy):
     def obstacles(cls, model: Model) -> dict[str, str]:
         takes = model.preprocessing
         is_raw = takes.tokenizer if isinstance(takes, TextPreprocessing) else getattr(takes, "mean", None)
-        if is_raw and model.task in (*DECIDING, "regression"):
+        if is_raw and model.task != "tokens":
             return {}
-        return {"students": "a classifier or a regression head that takes photos or texts"}
+        return {"students": "a model that gives one vector for a photo or a text"}
 
     def propose(self) -> None:
         job, words = self.job, word_table(self.job.module) if self.job.original.is_text else None
@@ -38,13 +46,55 @@ class Students(Strategy):
         if self.budget.size or job.workload.device != "cpu":
             return
         if words is not None and self._parameters >= constants.LEAST_TAUGHT:
-            views = self._views(
-                constants.STATIC_TIME * self.evaluator.seconds_left, constants.STATIC_EPOCHS, 0
-            )
-            self._add(self.evaluator.train(self.state.original, Static(Static.passes * views)))
-        fitted = [self._add(model) for student in self._students() for model in self._fitted(student)]
-        if fitted and self.evaluator.candidates_left > 2:
-            self._distil(self._most_promising(fitted))
+            self._static()
+        fitted = [one for student in self._students() for one in self._fitted(student)]
+        if not (fitted := [one for one in fitted if self._may_serve(one)]):
+            return
+        best = self._most_promising(fitted)
+        # A head that was trained on the same classes knows more than a few hundred inputs can teach.
+        if any(isinstance(step, FitHead) for step in best.model.steps):
+            with self.evaluator.limited_to(constants.WHOLE_STUDENT_TIME if job.original.is_text else 1):
+                best = self._most_promising([best, self._distilled(best.model, best.candidate.ms) or best])
+        if self.evaluator.candidates_left > 1 and self._sets_the_pace(best):
+            self._shrink(best)
+
+    def _static(self) -> None:
+        """With no stage to pass inputs on to, a short trial shows whether it can be good enough."""
+        seconds = constants.STATIC_TIME * self.evaluator.seconds_left
+        views = self._views(seconds, constants.STATIC_EPOCHS, 0)
+        for count in [*[views // 4] * (CASCADE not in self.state.levers), views]:
+            model = self.evaluator.train(self.state.original, Static(Static.passes * count))
+            if not self._may_serve(self._add(model)):
+                break
+
+    def _may_serve(self, tried: Tried) -> bool:
+        """Whether more training could bring it within the budget, or it can be a first stage."""
+        return CASCADE in self.state.levers or tried.candidate.budget_used <= constants.STUDENT_REACH
+
+    def _sets_the_pace(self, tried: Tried) -> bool:
+        """Whether the result's time would be mostly this student's."""
+        one = tried.candidate
+        if self.budget.allowed is None:
+            return self.state.constraint_ratio(one) > 1
+        if CASCADE in self.state.levers:
+            return one.ms > constants.STUDENT_PACE * Composer(self.state).best_ms()
+        return one.budget_used <= 1
+
+    def _shrink(self, tried: Tried) -> None:
+        """Prunes a text student, and quantises a photo student."""
+        if not isinstance(module := tried.model.module, Encoder):
+            if "int8" in self.state.levers:
+                self._add(tried.model, QuantizeGraph())
+            return
+        kinds = {"mlp": "neurons", "attention": "heads"}
+        halves = {
+            name: max(1, units // 2)
+            for name, units in pruning.widths(module.spec.layers).items()
+            if kinds[name.rpartition(".")[2]] in self.state.levers
+        }
+        if halves:
+            shape = Shape.of(pruning.with_units(module.spec, halves))
+            self._distilled(self.evaluator.apply(tried.model, Prune(shape)), tried.candidate.ms / 2)
 
     def _students(self) -> Iterator[Student]:
         """The user's, or else those of the list that are clearly smaller than the original."""
@@ -71,8 +121,8 @@ class Students(Strategy):
                 notes.append(f"Downloaded the student {listed.name}; --students none downloads nothing.")
             yield loaded[listed.name]
 
-    def _fitted(self, student: Student) -> Iterator[Compressed]:
-        """At each size: with its own head if that has the original's classes, or else with a fitted one."""
+    def _fitted(self, student: Student) -> Iterator[Tried]:
+        """From its largest size down: with its own head if that has the classes, or else a fitted one."""
         job, evaluator = self.job, self.evaluator
         places = job.classes.places_in(student.model.classes) if student.model.classes else [-1]
         # Numbers name nothing, so they match by accident.
@@ -88,22 +138,23 @@ class Students(Strategy):
                 first = Pretrained(student.name, job.original.task, side, rows)
                 with evaluator.traced("Fitting a student", first.describe()):
                     model = evaluator.apply(self.state.original, first, *[FitHead()] * (not rows))
-                yield model
+                yield (tried := self._add(model))
+                if not self._may_serve(tried):
+                    break
 
-    def _add(self, model: Compressed) -> tuple[Compressed, Candidate]:
-        """An encoder is quantised if the original was. Int8 gains a convolutional student little."""
-        state, teacher = self.state, self.job.baseline.teacher
-        rounds = isinstance(model.module, Encoder) and bool(state.finishing)
-        steps: list[Step] = [Quantize()] * rounds
-        runtime = self.evaluator.runtime if rounds else teacher.runtime
-        state.candidates.append(self.evaluator.evaluate(model, steps, runtime=runtime))
-        return model, state.candidates[-1]
+    def _add(self, model: Compressed, *steps: Step) -> Tried:
+        """An encoder is quantised if the original was."""
+        state, evaluator = self.state, self.evaluator
+        steps += (Quantize(),) * (isinstance(model.module, Encoder) and bool(state.finishing))
+        runtime = evaluator.runtime if steps else self.job.baseline.teacher.runtime
+        state.candidates.append(evaluator.evaluate(model, steps, runtime=runtime))
+        return Tried(model, state.candidates[-1])
 
-    def _most_promising(self, fitted: list[tuple[Compressed, Candidate]]) -> tuple[Compressed, Candidate]:
-        if len(fitted) == 1 or self.job.original.task not in DECIDING:
-            return min(fitted, key=lambda one: one[1].ms * one[1].divergence)
+    def _most_promising(self, tried: list[Tried]) -> Tried:
+        if CASCADE not in self.state.levers:
+            return min(tried, key=lambda one: one.candidate.ms * one.candidate.divergence)
         composer = Composer(self.state)
-        return min(fitted, key=lambda one: composer.best_ms(one[1].outputs, 0.99 * one[1].ms))
+        return min(tried, key=lambda one: composer.best_ms(one.candidate.outputs, 0.99 * one.candidate.ms))
 
     def _views(self, seconds: float, epochs: float, student_ms: float) -> int:
         """The batches of random views that fit, if an input takes the teacher's time and `student_ms`."""
@@ -111,9 +162,11 @@ class Students(Strategy):
         affordable = 1000 * seconds / size / (self.job.baseline.teacher_ms + student_ms)
         return self.evaluator.afforded(epochs * max(len(self.job.train.pool), 400) / size, affordable)
 
-    def _distil(self, chosen: tuple[Compressed, Candidate]) -> None:
-        (model, candidate), evaluator = chosen, self.evaluator
+    def _distilled(self, model: Compressed, ms: float) -> Tried | None:
+        """None if there is no time."""
+        evaluator = self.evaluator
         seconds = evaluator.seconds_left - 1.5 * evaluator.candidate_seconds
-        student_ms = TrainStudent.passes * constants.STUDENT_STEP_COST * candidate.ms
+        student_ms = TrainStudent.passes * constants.STUDENT_STEP_COST * ms
         if views := self._views(seconds, constants.STUDENT_EPOCHS, student_ms):
-            self._add(evaluator.train(model, TrainStudent(TrainStudent.passes * views)))
+            return self._add(evaluator.train(model, TrainStudent(TrainStudent.passes * views)))
+        return None
