@@ -10,15 +10,18 @@ from torch import Tensor, nn
 
 from lissom.compress.compressor import Compressor, Step, Stop, TrainingStep
 from lissom.compress.distillation import Distiller
+from lissom.metrics.classification import Classifier, MultiLabel
 from lissom.metrics.metric import Metric
 from lissom.nn import Encoder
 from lissom.runtime.backends import Program, run_pool
 from lissom.runtime.graph import body_and_head
 from lissom.runtime.workload import has_fast_bf16
 from lissom.training.loop import Trainer, TrainingBatch, TrainingConfig
+from lissom.training.ridge import fitted_linear
 
-# Weight decays, for features of unit variance and a sum over the inputs. One is chosen on a fifth of those.
-_DECAYS, _MOST_INPUTS = (10.0, 1.0, 0.1), 4000
+# Weight decays, for features of unit variance and a sum over the inputs. Five kinds of flower did best at
+# 100, with a quarter fewer changed answers than at 10; and 77 intents at 1 or less.
+_DECAYS, _MOST_INPUTS = (400, 100, 25, 6, 1.5, 0.4, 0.1), 4000
 
 
 @torch.enable_grad()
@@ -30,7 +33,7 @@ def _fitted(features: Tensor, wanted: Tensor, metric: Metric, decay: float) -> t
 
     def loss() -> Tensor:
         optimiser.zero_grad()
-        total = metric.student_loss(scale * (features @ weight + bias), wanted)
+        total = metric.divergence(scale * (features @ weight + bias), wanted)
         (total := total + decay / len(features) * weight.square().sum()).backward()
         return total.detach()
 
@@ -40,14 +43,22 @@ def _fitted(features: Tensor, wanted: Tensor, metric: Metric, decay: float) -> t
 
 def fitted_head(features: Tensor, wanted: Tensor, metric: Metric) -> dict[str, Tensor]:
     """The weights of a linear layer from `features` (N, F) to the original's outputs (N, C)."""
+    if not isinstance(metric, Classifier | MultiLabel):
+        return fitted_linear(features, wanted).state_dict()
     mean, spread = features.mean(0), features.var(0).mean().sqrt() + 1e-9
     features, held = (features - mean) / spread, torch.arange(len(features)) % 5 == 0
-
-    def divergence(decay: float) -> float:
+    best, least = _DECAYS[0], math.inf
+    for decay in _DECAYS:
         weight, bias = _fitted(features[~held], wanted[~held], metric, decay)
-        return float(metric.student_loss(features[held] @ weight + bias, wanted[held]))
-
-    weight, bias = _fitted(features, wanted, metric, min(_DECAYS, key=divergence))
+        outputs = features[held] @ weight + bias
+        # Decay also makes a head less sure of everything, which changes no answer.
+        divergence = min(
+            float(metric.divergence(scale * outputs, wanted[held])) for scale in (1, 1.2, 1.5, 2)
+        )
+        if divergence >= least:
+            break
+        best, least = decay, divergence
+    weight, bias = _fitted(features, wanted, metric, best)
     return {"weight": (weight / spread).T.contiguous(), "bias": bias - mean @ weight / spread}
 
 
