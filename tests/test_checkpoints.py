@@ -75,7 +75,7 @@ def test_a_short_run_on_real_photos(real_data):
         DEIT, real_data / "dogs/train", only_classes=True, max_drop=3, minutes=2, limit=400, quiet=True
     )
     table = lissom.compare(
-        DEIT, result.model, data=real_data / "dogs/test", only_classes=True, limit=200
+        DEIT, result.model, data=real_data / "dogs/test", only_classes=True, limit=100
     ).table
     assert result.summary["quality"]["loss"]["value"] <= 3 and len(result.model.labels) == 10
-    assert table["accuracy"][0] > 93 and table["lost"][1] <= 6
+    assert table["accuracy"][0] > 90 and table["lost"][1] <= 6

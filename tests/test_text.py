@@ -127,7 +127,8 @@ def test_each_kind_of_head_is_slimmed_by_its_own_measure(family, measure, column
     upstream.config.pad_token_id = 0
     folder, texts = saved(upstream, tmp_path / "model"), toys.sentences(400)
     steps = Prune(toys.fewer_neurons(toys.encoder(family).spec, 0.99)), Distill(1, 1)
-    plan = toys.saved_plan(tmp_path / "plan.json", steps)
+    # The random classifier's answers are all near-ties, which a single step of training tips.
+    plan = toys.saved_plan(tmp_path / "plan.json", steps[:1] if family == "bert" else steps)
     result = lissom.slim(
         folder, [*texts, TEXTS[-1]], out=tmp_path / "out", plan=plan, min_agreement=75, **QUIET
     )

@@ -192,7 +192,10 @@ def _shares(data: Split, request: Request, task: Task, needs_check: bool) -> tup
         # With these a few lost answers pass; and with three times as many, most of the budget can be used.
         needed = bounds.inputs_needed(allowed, request.confidence, lost=4 if by_labels else 2) / count
         least, usual, most = constants.CHECK_SHARES
-        check = max(min(least, constants.HELD_OUT / count), min(3 * needed, usual), min(needed, most))
+        # The search must keep enough to steer by.
+        spare = 1 - 3 * (constants.MIN_INPUTS / 4 + 1) / count
+        wanted = max(min(3 * needed, usual), min(needed, most))
+        check = max(min(least, constants.HELD_OUT / count), min(wanted, spare))
     return min(0.25, constants.HELD_OUT / count, (1 - check) / 3), check
 
 
