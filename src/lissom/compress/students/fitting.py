@@ -47,7 +47,7 @@ def fitted_head(features: Tensor, wanted: Tensor, metric: Metric) -> dict[str, T
         return fitted_linear(features, wanted).state_dict()
     mean, spread = features.mean(0), features.var(0).mean().sqrt() + 1e-9
     features, held = (features - mean) / spread, torch.arange(len(features)) % 5 == 0
-    best, least = _DECAYS[0], math.inf
+    best, least = float(_DECAYS[0]), math.inf
     for decay in _DECAYS:
         weight, bias = _fitted(features[~held], wanted[~held], metric, decay)
         outputs = features[held] @ weight + bias
