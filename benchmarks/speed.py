@@ -133,6 +133,7 @@ def measure(
     batch_size: int,
     adaptive: bool,
     no_students: bool,
+    minutes: float | None,
     earlier: Path | None,
 ) -> None:
     case = CASES[name].prepared(CASES[name], data, out.resolve() / f"{name}-given")
@@ -145,6 +146,7 @@ def measure(
         *case.options,
         *["--adaptive"] * adaptive,
         *["--students", "none"] * no_students,
+        *["--minutes", minutes] * bool(minutes),
         "--device",
         device,
         "--batch-size",
@@ -196,5 +198,6 @@ if __name__ == "__main__":
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--adaptive", action="store_true")
     parser.add_argument("--no-students", action="store_true")
+    parser.add_argument("--minutes", type=float)
     parser.add_argument("--earlier", type=Path, help="the --out of another run, whose models are timed too")
     harness.main(parser, CASES, measure)

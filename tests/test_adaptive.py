@@ -98,7 +98,9 @@ def test_only_unsure_inputs_go_on_in_every_runtime(family, tmp_path):
     inputs, unsure, first, last = two_stages(family, tmp_path)
     expected = np.where(unsure[:, None], last, first)
     for runtime in ("openvino", "onnxruntime", "pytorch"):
-        np.testing.assert_allclose(lissom.load(tmp_path, runtime=runtime)(**inputs), expected, atol=1e-3)
+        np.testing.assert_allclose(
+            lissom.load(tmp_path, runtime=runtime, device="cpu")(**inputs), expected, atol=1e-3
+        )
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     for rows in (np.arange(12), np.flatnonzero(unsure)[:1], np.flatnonzero(~unsure)):
         (outputs,) = session.run(None, {name: x.numpy()[rows] for name, x in inputs.items()})
@@ -107,8 +109,10 @@ def test_only_unsure_inputs_go_on_in_every_runtime(family, tmp_path):
 
 def test_the_dial_runs_from_the_first_stage_to_the_last(tmp_path):
     inputs, _, first, last = two_stages("timm-vit", tmp_path)
-    np.testing.assert_allclose(lissom.load(tmp_path, effort=0)(**inputs), first, atol=1e-3)
-    np.testing.assert_allclose(lissom.load(tmp_path, effort=math.inf)(**inputs), last, atol=1e-3)
+    np.testing.assert_allclose(lissom.load(tmp_path, effort=0, device="cpu")(**inputs), first, atol=1e-3)
+    np.testing.assert_allclose(
+        lissom.load(tmp_path, effort=math.inf, device="cpu")(**inputs), last, atol=1e-3
+    )
 
 
 def test_the_chance_of_a_flip_is_recovered_from_a_sample():

@@ -6,6 +6,7 @@ import toys
 import lissom
 from lissom.compress.token_reduction import Schedule, methods, reduce_tokens, skip_unused
 from lissom.models.convert import anatomy_of, convert
+from lissom.runtime import folder
 from lissom.runtime.backends import Program, Runtime
 from lissom.runtime.probe import relative_error
 from lissom.runtime.workload import Workload
@@ -29,6 +30,23 @@ def test_a_graph_gives_the_cpus_answers_at_any_batch_size(family):
             torch.testing.assert_close(runner(inputs).cpu(), model(**inputs), atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize("family", toys.FAMILIES)
+def test_one_compilation_serves_batches_of_every_size(family):
+    upstream = toys.upstream(family)
+    if "pixel_values" not in (inputs := toys.inputs_for(upstream, 45)):
+        pytest.skip("only models of photos are compiled")
+    model = convert(anatomy_of(upstream))
+    for method in methods(model.spec)[:1]:
+        model = reduce_tokens(model, Schedule(1.0, method))
+    runtime = Runtime("pytorch", "fp32", launch="compiled CUDA graph")
+    runner = Program(skip_unused(model), {}).start(runtime, Workload.of(20, 1, "cuda"))
+    before = (compiled := torch._dynamo.utils.counters["stats"])["unique_graphs"]
+    for count in (3, 45, 17, 9, 1):
+        own = inputs["pixel_values"][-count:]
+        torch.testing.assert_close(runner({"pixel_values": own}).cpu(), model(own), atol=2e-3, rtol=2e-3)
+    assert compiled["unique_graphs"] == before + 1
+
+
 def test_an_answer_outlives_the_next_call():
     model, inputs = toys.encoder(), toys.inputs_for(toys.upstream("timm-vit"), 8)["pixel_values"]
     runtime = Runtime("pytorch", "fp16", launch="compiled CUDA graph")
@@ -46,6 +64,12 @@ def test_a_model_slimmed_on_a_gpu_gives_the_same_answers_on_a_cpu(toy, photos, u
         lissom.load(tmp_path / "out", device=device).predict(unseen) for device in ("cuda", "cpu")
     )
     assert (on_gpu.argmax(1) == on_cpu.argmax(1)).mean() > 0.98
+
+
+def test_naming_a_runtime_for_cpus_chooses_the_cpu(tmp_path):
+    folder.write_model(tmp_path, toys.as_model(toys.encoder()))
+    assert lissom.load(tmp_path).workload.device == "cuda"
+    assert lissom.load(tmp_path, runtime="onnxruntime").workload.device == "cpu"
 
 
 def test_a_text_model_slimmed_on_a_gpu_gives_the_same_answers_on_a_cpu(tmp_path):

@@ -66,7 +66,7 @@ def guarded(family, place, threshold=0.0):
 def test_they_get_the_originals_answer_in_every_runtime_and_in_the_graph(family, threshold, tmp_path):
     inputs, unfamiliar, expected = guarded(family, tmp_path, threshold)
     for runtime in ("openvino", "onnxruntime", "pytorch"):
-        model = lissom.load(tmp_path, runtime=runtime)
+        model = lissom.load(tmp_path, runtime=runtime, device="cpu")
         np.testing.assert_allclose(model(**inputs), expected, atol=1e-3)
         assert (model.counts["inputs"], model.counts["unfamiliar"]) == (24, unfamiliar.sum())
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
@@ -80,7 +80,7 @@ def test_the_original_is_read_when_first_needed_even_if_the_folder_is_gone(tmp_p
     inputs, unfamiliar, expected = guarded("timm-vit", place)
     reads, read = [], fallback.HeldFile.__call__
     monkeypatch.setattr(fallback.HeldFile, "__call__", lambda self: reads.append(1) or read(self))
-    model = lissom.load(place)
+    model = lissom.load(place, device="cpu")
     shutil.rmtree(place)
     model(inputs["pixel_values"][~unfamiliar])
     assert not reads

@@ -118,8 +118,9 @@ def _loaded(kind: str, config: Any, origin: Path | Weights, **options: Any) -> t
     )
     folder, weights = (origin, None) if isinstance(origin, Path) else (None, origin)
     with quiet():
+        # On a GPU, transformers would fetch kernels from the Hub and run their code.
         return model_class.from_pretrained(
-            folder, config=config, state_dict=weights, output_loading_info=True, **options
+            folder, config=config, state_dict=weights, output_loading_info=True, use_kernels=False, **options
         )
 
 

@@ -41,6 +41,7 @@ def surviving_patches(model: Encoder, pixel_values: Tensor) -> dict[int, np.ndar
     if any(layer.pooled for layer in spec.layers):
         return {}
     nothing = torch.zeros(len(pixel_values), stem.prefix + stem.patches, dtype=torch.bool)
+    pixel_values = pixel_values.to(model.device)
     return {
         index: nothing.scatter(1, origins, True)[:, stem.prefix :].unflatten(1, stem.grid).numpy()
         for index, origins in (_by_gates if spec.gates else _by_schedule)(model, pixel_values).items()

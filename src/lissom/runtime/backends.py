@@ -56,7 +56,7 @@ def precision_name(dtype: torch.dtype) -> str:
 def available(workload: Workload, compiling: bool = False) -> list[Runtime]:
     """The runtimes that this machine has, at the precisions that its hardware speeds up.
 
-    `compiling` takes about a minute, so it is for a finished model, and one of fixed shapes.
+    `compiling` takes ten seconds or more, so it is for a finished model, and one of fixed shapes.
     """
     runtimes, device = [], workload.device
     if device == "cpu" and find_spec("openvino"):

@@ -103,6 +103,8 @@ def start_saved(
         if device not in (None, "cpu"):
             raise OptionError(f"{path} runs only on a CPU; drop --device")
         device = "cpu"
+    if backend in ("openvino", "onnxruntime"):
+        device = device or "cpu"
     if batch_size is None and tuning:
         batch_size = tuning.workload.batch_size
     workload = Workload.of(batch_size, threads, device)

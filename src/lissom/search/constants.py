@@ -58,8 +58,8 @@ RARE_INPUTS, RARE_VIEWS, MOST_RARE_CLASSES = 20, 48, 8
 
 # For certification, the final check and the report; and a share of the whole run, for the ablation.
 FINAL_UNITS, FINAL_SHARE = 3.5, 0.06
-# To compile the result and the original on a GPU. Not measured.
-COMPILING_SECONDS = 150
+# To compile the result and the original on a GPU. Each stage of DeiT-S takes 7 to 12 seconds.
+COMPILING_SECONDS = 40
 # With less, not one cut could be made and measured.
 LEAST_CUTTING_UNITS = 3
 # To train one first stage, and to choose among several. ViT-B on dogs has time for one, and went from 1.55x
