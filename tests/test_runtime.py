@@ -180,7 +180,8 @@ def test_a_damaged_folder_is_refused_with_the_cause(damage, message, spare):
 
 
 @pytest.mark.parametrize(
-    ("number", "kind"), [(1, "photos"), (1, "text"), (2, "photos"), (3, "photos"), (4, "photos"), (4, "text")]
+    ("number", "kind"),
+    [(1, "photos"), (1, "text"), (2, "photos"), (3, "photos"), (4, "photos"), (4, "text"), (4, "guarded")],
 )
 def test_each_format_still_gives_the_same_answers(number, kind):
     stored = FIXTURES / f"format-{number}"
@@ -188,7 +189,7 @@ def test_each_format_still_gives_the_same_answers(number, kind):
     model = lissom.load(stored / kind, runtime="onnxruntime", device="cpu")
     expected = json.loads((stored / "answers.json").read_text())[kind]
     np.testing.assert_allclose(
-        model.predict(photos if kind == "photos" else toys.sentences(5)), expected, atol=0.05
+        model.predict(toys.sentences(5) if kind == "text" else photos), expected, atol=0.05
     )
 
 
