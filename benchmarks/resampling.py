@@ -66,7 +66,9 @@ def measure(name: str, data: Path, out: Path, reuse: bool) -> None:
     task, first, original, labels = stored(*MODELS[name], data, out).values()
     labels, by_labels = labels.numpy(), name == "labelled"
     metric = metric_of(task, original, labels, [*map(str, range(original.shape[1]))])
-    allowed, truth = Request().allowed(task, by_labels), Truth(original, labels if by_labels else None)
+    # This first stage alone is within the default agreement, which could then never be missed.
+    request = Request(min_agreement=98 if name == "unlabelled" else None)
+    allowed, truth = request.allowed(task, by_labels), Truth(original, labels if by_labels else None)
     outputs, sequence = sequence_of(task, first, original)
     true = {
         one: 100
