@@ -14,6 +14,7 @@ import transformers
 from PIL import Image
 from scipy import stats
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import ndcg_score
 
 Arrays = dict[str, np.ndarray]
 
@@ -54,6 +55,13 @@ class Pixels(torch.nn.Module):
 class Words(Pixels):
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
         return self.read(self.model(input_ids=input_ids, attention_mask=attention_mask), attention_mask)
+
+
+class Pairs(Pixels):
+    def forward(  # type: ignore[override]
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, token_type_ids: torch.Tensor
+    ) -> torch.Tensor:
+        return self.read(self.model(input_ids, attention_mask, token_type_ids))
 
 
 def _photos(folder: Path) -> list[Path]:
@@ -201,6 +209,33 @@ def similarity_spearman(case: Case, data: Path) -> Task:
     )
 
 
+def ranking_ndcg(case: Case, data: Path) -> Task:
+    """Each batch of 8 has pairs of like length, as sentence-transformers makes them."""
+    train, test = (pd.read_parquet((data / case.train).with_stem(part)) for part in ("train", "test"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(case.model)
+    upstream = transformers.AutoModelForSequenceClassification.from_pretrained(case.model)
+
+    def encode(pairs: list) -> Arrays:
+        made = tokenizer(
+            *map(list, zip(*pairs, strict=True)), padding=True, truncation=True, return_tensors="np"
+        )
+        return {name: made[name] for name in ("input_ids", "attention_mask", "token_type_ids")}
+
+    known, pairs = (own[["query", "document"]].to_numpy().tolist() for own in (train, test))
+    by_length = encode(pairs)["attention_mask"].sum(1).argsort().reshape(-1, 8)
+    order = np.random.default_rng(0).permutation(by_length).ravel()
+
+    def outcomes(scores: np.ndarray) -> np.ndarray:
+        queries = test.assign(score=scores[order.argsort(), 0]).groupby("query")
+        return np.array(
+            [ndcg_score([own["label"]], [own["score"]], k=10) for _, own in queries if own["label"].any()]
+        )
+
+    return Task(
+        Pairs(upstream, lambda out: out.logits), encode, known, [pairs[row] for row in order], outcomes
+    )
+
+
 DEIT = "timm/deit_small_patch16_224.fb_in1k"
 CASES = {
     "dogs": Case(DEIT, "dogs/train", ("--only-classes",), imagenet_accuracy),
@@ -216,6 +251,7 @@ CASES = {
     "sst2": Case(
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "sst2/train.csv", (), sentence_accuracy
     ),
+    "rerank": Case("cross-encoder/ms-marco-MiniLM-L6-v2", "search/train.parquet", (), ranking_ndcg),
     "stsb": Case(
         "sentence-transformers/all-MiniLM-L6-v2",
         "stsb/train.txt",

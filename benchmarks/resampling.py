@@ -68,7 +68,10 @@ def measure(name: str, data: Path, out: Path, reuse: bool) -> None:
     metric = metric_of(task, original, labels, [*map(str, range(original.shape[1]))])
     # This first stage alone is within the default agreement, which could then never be missed.
     request = Request(min_agreement=98 if name == "unlabelled" else None)
-    allowed, truth = request.allowed(task, by_labels), Truth(original, labels if by_labels else None)
+    allowed, truth = (
+        request.allowed(metric.measure, by_labels),
+        Truth(original, labels if by_labels else None),
+    )
     outputs, sequence = sequence_of(task, first, original)
     true = {
         one: 100

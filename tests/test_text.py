@@ -107,7 +107,7 @@ def test_a_reworded_text_keeps_its_opening_and_closing_tokens():
     batch = dict(
         toys.tokenizer()(toys.sentences(64), padding=True, return_token_type_ids=False, return_tensors="pt")
     )
-    view = augment(batch, np.random.default_rng(0))
+    view = augment(batch, toys.as_model(toys.encoder("bert")).preprocessing, np.random.default_rng(0))
     assert 10 < (view["input_ids"] != batch["input_ids"]).any(1).sum() < 50
     for ids, mask in zip(*view.values(), strict=True):
         first, *words, last = ids[mask > 0].tolist()

@@ -54,6 +54,9 @@ Tokenizer = Annotated[str | None, _option("Model", "A name or folder, if the mod
 Prompt = Annotated[str | None, _option("Model", "Text to put before each input, or its name.")]
 MaxLength = Annotated[int | None, _option("Model", "Tokens to read of each text.")]
 TextColumn = Annotated[str | None, _option("Data", "Of a table. Default: text.")]
+PairColumn = Annotated[
+    str | None, _option("Data", "Of a table of pairs: the second text. Default: text_pair.")
+]
 ImageColumn = Annotated[str | None, _option("Data", "Of a table of photos' paths. Default: image.")]
 Encoding = Annotated[str | None, _option("Data", "Of text files, such as cp1252. Default: Unicode.")]
 LabelColumn = Annotated[str | None, _option("Data", "Of a table. Default: label.")]
@@ -152,6 +155,7 @@ def slim(
     only_classes: OnlyClasses = False,
     no_labels: NoLabels = False,
     text_column: TextColumn = None,
+    pair_column: PairColumn = None,
     image_column: ImageColumn = None,
     encoding: Encoding = None,
     label_column: LabelColumn = None,
@@ -204,6 +208,7 @@ def inspect(
     exact: Annotated[bool, _option("Views", "Also remove each head in turn. Slow.", "--exact")] = False,
     no_attention: Annotated[bool, _option("Views", "Look only at the experts.", "--no-attention")] = False,
     text_column: TextColumn = None,
+    pair_column: PairColumn = None,
     image_column: ImageColumn = None,
     encoding: Encoding = None,
     limit: Limit = None,
@@ -264,6 +269,7 @@ def distill(
     ] = None,
     no_labels: NoLabels = False,
     text_column: TextColumn = None,
+    pair_column: PairColumn = None,
     image_column: ImageColumn = None,
     encoding: Encoding = None,
     label_column: LabelColumn = None,
@@ -315,6 +321,7 @@ def compare(
     only_classes: OnlyClasses = False,
     no_labels: NoLabels = False,
     text_column: TextColumn = None,
+    pair_column: PairColumn = None,
     image_column: ImageColumn = None,
     encoding: Encoding = None,
     label_column: LabelColumn = None,
@@ -351,6 +358,7 @@ def run(
     out: Annotated[str | None, Option("--out", "-o", help="A .csv, .jsonl or .npy file.")] = None,
     top: Annotated[int, Option(help="How many classes to give for each input.")] = 1,
     text_column: TextColumn = None,
+    pair_column: PairColumn = None,
     image_column: ImageColumn = None,
     encoding: Encoding = None,
     runtime: Annotated[str | None, _option("Speed", "Only openvino, onnxruntime or pytorch.")] = None,

@@ -17,6 +17,9 @@ Measure = Literal[
     "cosine",
     "recall",
     "neighbours kept",
+    "nDCG@10",
+    "ranking kept",
+    "same first result",
 ]
 
 
@@ -62,7 +65,7 @@ class Quality:
 
     @property
     def by_labels(self) -> bool:
-        return self.measure in ("accuracy", "neighbour accuracy")
+        return self.measure in ("accuracy", "neighbour accuracy", "nDCG@10")
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,10 @@ import torch
 from lissom.api.load import PathLike, is_lissoms, load
 from lissom.api.outputs import Inputs, checked_file
 from lissom.api.tables import TABLE_SUFFIXES, write_table
-from lissom.data import splits
 from lissom.data.batch import Batch
-from lissom.data.labels import UNLABELLED, Classes, match_labels, present
+from lissom.data.labels import UNLABELLED, Classes, match_labels, present, relevance
 from lissom.data.pool import Reader, nothing_readable
-from lissom.data.sources import Example, TableOptions, source_for
+from lissom.data.sources import Example, TableOptions, drawn, queries_of, source_for
 from lissom.errors import ModelError, OptionError, some
 from lissom.metrics.classification import assess_answers
 from lissom.metrics.metric import Truth
@@ -61,6 +60,7 @@ def compare(
     only_classes: bool = False,
     no_labels: bool = False,
     text_column: str | None = None,
+    pair_column: str | None = None,
     image_column: str | None = None,
     encoding: str | None = None,
     label_column: str | None = None,
@@ -107,12 +107,16 @@ def compare(
                 f"{name} does not take and give what {names[0]} does; compare models of one task"
             )
 
-    reading = TableOptions(text_column, image_column, label_column, encoding)
+    reading = TableOptions(text_column, image_column, label_column, encoding, pair_column)
     source = source_for(first.preprocessing, reading, task=task, classes=first.classes, labels=not no_labels)
     examples = source.read(data)
     classes, labels = match_labels(task, first.classes, [example.label for example in examples])
     allowed = present(task, labels) if only_classes else None
-    rows = np.sort(splits.draw(labels, limit, seed))
+    if ranks := first.source.ranks(queries_of(examples)):
+        labels = relevance([example.label for example in examples])
+    for model in loaded[1:]:
+        source_for(model.preprocessing).check_pairs(examples)
+    rows = np.sort(drawn(examples, labels, limit, seed))
     examples, labels = [examples[row] for row in rows], labels[rows]
     passes = [
         _Pass(model, name, examples, classes, allowed) for model, name in zip(loaded, names, strict=True)
@@ -122,14 +126,15 @@ def compare(
         raise nothing_readable({name: reason for one in passes for name, reason in one.unreadable.items()})
     outputs, labels = [one.outputs[readable] for one in passes], labels[readable]
     truth = labels if (labels != UNLABELLED).sum() > (task != "classes") else None
+    good = [example for example, ok in zip(examples, readable, strict=True) if ok]
     if task == "classes":
         scores = [assess_answers(answers, outputs[0], truth, classes.names) for answers in outputs]
     else:
         tensors = [*map(torch.from_numpy, outputs)]
-        metric = metric_of(task, tensors[0], labels, classes.names)
-        scores = [metric.assess(own, Truth(tensors[0], truth)) for own in tensors]
+        queries = queries_of(good) if ranks else None
+        metric = metric_of(task, tensors[0], labels, classes.names, queries=queries)
+        scores = [metric.assess(own, Truth(tensors[0], truth, None, queries)) for own in tensors]
 
-    good = [example for example, ok in zip(examples, readable, strict=True) if ok]
     table = pd.DataFrame({"model": names, "inputs": len(good)}).join(_qualities(scores))
     if any(model.source.detector for model in loaded):
         table["unfamiliar"] = [
@@ -202,9 +207,10 @@ def _qualities(scores: list[Quality]) -> pd.DataFrame:
     rows = []
     for score in scores:
         row = {}
-        if score.by_labels:
+        if score.by_labels or score.measure == "ranking kept":
+            name = {"nDCG@10": "ndcg_at_10", "ranking kept": "ranking_kept"}.get(score.measure, "accuracy")
             loss = Estimate(0.0, 0.0, 0.0) if score is scores[0] else score.loss
-            row = {"accuracy": score.score, "lost": loss.value, "lost_low": loss.low, "lost_high": loss.high}
+            row = {name: score.score, "lost": loss.value, "lost_low": loss.low, "lost_high": loss.high}
         row[score.agreement_measure.replace(" ", "_")] = score.agreement.value
         if score.recall and score.neighbours:
             row |= {"recall_at_10": score.recall.value, "neighbours_kept": score.neighbours.value}

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from lissom.api.distill_models import check_compatible, open_student, open_teacher
+from lissom.api.distill_models import check_compatible, open_student, open_teacher, reading_as
 from lissom.api.load import Overrides, PathLike
 from lissom.api.outputs import Inputs, checked_folder
 from lissom.data.sources import TableOptions
@@ -61,6 +61,7 @@ def distill(
     eval_data: object | None = None,
     no_labels: bool = False,
     text_column: str | None = None,
+    pair_column: str | None = None,
     image_column: str | None = None,
     encoding: str | None = None,
     label_column: str | None = None,
@@ -113,7 +114,7 @@ def distill(
                     opened_teacher.preprocessing,
                     opened_teacher.preprocessing if opened_student.decoder else opened_student.preprocessing,
                 )
-                table = TableOptions(text_column, image_column, label_column, encoding)
+                table = TableOptions(text_column, image_column, label_column, encoding, pair_column)
                 splits = DistillReader(
                     sides[0] or None,
                     sides[1] or None,
@@ -126,6 +127,7 @@ def distill(
                     opened_teacher.task if opened_teacher.preprocessing else None,
                     opened_teacher.classes,
                 ).read(data, eval_data)
+                opened_student = reading_as(opened_student, opened_teacher, splits.has_pairs)
             session = Session(
                 opened_teacher,
                 opened_student,

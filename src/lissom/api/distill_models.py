@@ -55,6 +55,14 @@ def open_student(model: Any, tokenizer: Any, device: str) -> Model:
     return found.with_module(module.to(device))
 
 
+def reading_as(student: Model, teacher: Model, pairs: bool) -> Model:
+    """The student of pairs or of single texts, with a cross-encoder's activation."""
+    student = replace(student, sigmoid=teacher.sigmoid)
+    if pairs:
+        return replace(student, preprocessing=student.preprocessing or teacher.preprocessing).for_pairs()
+    return student
+
+
 def check_compatible(teacher: Model, student: Model) -> None:
     storage = {tensor.data_ptr() for tensor in student.module.parameters() if tensor.requires_grad}
     if storage & {tensor.data_ptr() for tensor in teacher.module.parameters()}:

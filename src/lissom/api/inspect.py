@@ -37,6 +37,7 @@ from lissom.nn import Encoder, PatchSpec
 from lissom.report import figures as report_figures
 from lissom.report.inspect_page import main_figures
 from lissom.report.progress import showing_progress
+from lissom.results import Task
 from lissom.runtime.backends import precision_name
 from lissom.runtime.interrupts import Interrupts
 from lissom.runtime.workload import Workload, torch_threads, versions
@@ -57,6 +58,7 @@ def inspect(
     exact: bool = False,
     no_attention: bool = False,
     text_column: str | None = None,
+    pair_column: str | None = None,
     image_column: str | None = None,
     encoding: str | None = None,
     limit: int | None = None,
@@ -88,10 +90,11 @@ def inspect(
     sources = Inputs.of([model, *overrides.values()], data)
     target = None if out is None else checked_folder(out, "inspect", sources)
 
-    def read(preprocessing: Preprocessing) -> list[Dataset]:
+    def read(preprocessing: Preprocessing, task: Task | None = None) -> list[Dataset]:
         if text and not isinstance(preprocessing, TextPreprocessing):
             raise OptionError("--text is for models of text, and this one takes photos")
-        source = source_for(preprocessing, TableOptions(text_column, image_column, None, encoding))
+        table = TableOptions(text_column, image_column, None, encoding, pair_column)
+        source = source_for(preprocessing, table, task=task)
         return [Dataset.drawn(name, source.read(one), limit, seed) for name, one in named.items()]
 
     with (
@@ -111,7 +114,10 @@ def inspect(
             reading.refuse_for_encoder()
             refuse_given("an encoder", max_memory=max_memory)
             opened = open_model(model, options, any_head=True, needs_anatomy=True)
-            datasets = read(opened.preprocessing)
+            datasets = read(
+                opened.preprocessing,
+                None if getattr(opened.preprocessing, "pairs", "refused") == "refused" else opened.task,
+            )
         adaptive, name, revision = opened.is_adaptive, opened.name, opened.revision
         if not language:
             dtype = reading.dtype(torch.float32, workload.device)

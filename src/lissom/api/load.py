@@ -89,11 +89,8 @@ class Overrides:
             raise OptionError(
                 f"--output is pooled or tokens, not {str(self.output)!r}; a path to write goes in -o"
             )
-        prompts = {getattr(one, "prompt", "") for one in (preprocessing, stated)}
-        if anatomy and anatomy.spec.head.skip and len(prompts) > 1:
-            raise OptionError(
-                "this model leaves its own prompt out of the pooling; slim it again with this --prompt"
-            )
+        if self.prompt is not None:
+            model.prompted(self.prompt)
         if self.output == "tokens":
             if not anatomy:
                 raise OptionError("--output tokens needs a vision transformer; drop the option")

@@ -14,7 +14,7 @@ from lissom.api.load import PathLike, load
 from lissom.api.outputs import Inputs, checked_file
 from lissom.api.tables import TABLE_SUFFIXES, write_csv, write_lines
 from lissom.data.sources import Example, TableOptions, is_literal_text, source_for
-from lissom.errors import OptionError
+from lissom.errors import OptionError, legible
 from lissom.report.text import for_terminal
 from lissom.results import Task
 from lissom.runtime import atomic
@@ -29,6 +29,7 @@ def run(
     out: PathLike | None = None,
     top: int = 1,
     text_column: str | None = None,
+    pair_column: str | None = None,
     image_column: str | None = None,
     encoding: str | None = None,
     **options: Any,
@@ -45,6 +46,7 @@ def run(
         out=out,
         top=top,
         text_column=text_column,
+        pair_column=pair_column,
         image_column=image_column,
         encoding=encoding,
         **options,
@@ -58,6 +60,7 @@ def run_in_parts(
     out: PathLike | None = None,
     top: int = 1,
     text_column: str | None = None,
+    pair_column: str | None = None,
     image_column: str | None = None,
     encoding: str | None = None,
     terminal: BinaryIO | None = None,
@@ -71,7 +74,7 @@ def run_in_parts(
     loaded, suffix = load(model, **options), target.suffix.lower() if target else ".csv"
     if loaded.task == "tokens" and suffix != ".npy":
         raise OptionError("patch features do not fit in a table; write them with -o FILE.npy")
-    reading = TableOptions(text_column, image_column, None, encoding)
+    reading = TableOptions(text_column, image_column, None, encoding, pair_column)
     source = source_for(loaded.preprocessing, reading, task=loaded.task, classes=loaded.classes, whole=True)
     examples = [
         example
@@ -103,9 +106,10 @@ def _answered(
 ) -> Iterator[tuple[pd.DataFrame, np.ndarray]]:
     """Rows of the table, and their raw outputs (rows, ...), NaN where an input failed."""
     size = int(np.clip(_VALUES_A_PART // math.prod(model.output_shape), 1, _ROWS_A_PART))
-    answers = model.answer(examples)
+    answers, of_pairs = model.answer(examples), any(example.pair for example in examples)
     for start in range(0, len(examples), size):
-        names = [example.name for example in examples[start : start + size]]
+        own = examples[start : start + size]
+        names = [legible(example.pair.first) if example.pair else example.name for example in own]
         outputs = np.full((len(names), *model.output_shape), np.nan, np.float32)
         errors, (truncated, unfamiliar) = dict[int, str](), np.zeros((2, len(names)), bool)
         for row, answer in enumerate(islice(answers, size)):
@@ -113,13 +117,17 @@ def _answered(
                 outputs[row], truncated[row], unfamiliar[row] = answer
             else:
                 errors[row] = str(answer)
-        columns = _columns(model.task, outputs, model.labels, top)
+        columns: dict[str, Any] = (
+            {"text_pair": [one.pair and legible(one.pair.second) for one in own]} if of_pairs else {}
+        )
+        scores = model.activated(outputs)
+        columns |= _columns(model.task, scores if model.task == "regression" else outputs, model.labels, top)
         columns |= {"truncated": truncated} if model.is_text else {}
         columns |= {"unfamiliar": unfamiliar} if model.source.detector else {}
         table = pd.DataFrame(columns, range(len(names)))
         table = table.drop(list(errors)).reindex(table.index)
         table.insert(0, "input", names)
-        yield table.assign(error=pd.Series(errors, dtype="str")), outputs
+        yield table.assign(error=pd.Series(errors, dtype="str")), scores
 
 
 def _columns(task: Task, outputs: np.ndarray, names: list[str], top: int) -> dict[str, Any]:

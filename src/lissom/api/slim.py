@@ -18,9 +18,9 @@ from lissom.api.result import ModelResult, in_new_folder
 from lissom.compress.decoder.corpus import read_texts
 from lissom.compress.students.catalogue import Student
 from lissom.data.images import ImagePreprocessing
-from lissom.data.sources import Example, TableOptions, source_for
+from lissom.data.sources import Example, TableOptions, queries_of, source_for
 from lissom.data.tensors import TensorPreprocessing
-from lissom.errors import OptionError
+from lissom.errors import DataError, OptionError
 from lissom.models.loading import compressible
 from lissom.models.model import Model
 from lissom.nn import Encoder, PatchSpec
@@ -72,6 +72,7 @@ def slim(
     only_classes: bool = False,
     no_labels: bool = False,
     text_column: str | None = None,
+    pair_column: str | None = None,
     image_column: str | None = None,
     encoding: str | None = None,
     label_column: str | None = None,
@@ -115,7 +116,7 @@ def slim(
         raise OptionError("--only-classes reads the classes from the labels; drop it or --no-labels")
     reading, stated = LanguageOptions(precision, no_special_tokens, chat_template), Overrides.of(overrides)
     target, replay = (None if path is None else Path(path).expanduser() for path in (out, plan))
-    table = TableOptions(text_column, image_column, label_column, encoding)
+    table = TableOptions(text_column, image_column, label_column, encoding, pair_column)
     inputs = Inputs.of([model, plan, *(allowed.students or ()), *overrides.values()], [data, eval_data])
     options = asdict(request) | asdict(workload) | {"only_classes": only_classes, "no_labels": no_labels}
     options |= {"limit": limit, "minutes": minutes, "levers": sorted(allowed.chosen)}
@@ -164,9 +165,13 @@ def slim(
             original.preprocessing, table, task=original.task, classes=original.classes, labels=not no_labels
         )
         examples, set_aside = source.read_with_check(data, eval_data)
+        queries = queries_of(examples)
+        if set_aside and (queries is None) != (queries_of(set_aside) is None):
+            raise DataError("only one of DATA and --eval-data holds pairs of texts; give inputs of one kind")
+        original = original if queries is None else original.for_pairs()
         original, module = compressible(stated.settled(_taking(original, examples[0])))
         own_workload = workload if original.anatomy else _on_cpu(workload, device)
-        usable = allowed.for_model(original, request)
+        usable = allowed.for_model(original, request, original.ranks(queries))
         own_students = [Student.named(one, place) for place, one in enumerate(usable.students or ())]
         if misfit := [one.name for one in own_students if one.model.is_text != original.is_text]:
             raise OptionError(f"the student {misfit[0]} takes other inputs than the model; name another")

@@ -39,7 +39,7 @@ class Split:
 
     @property
     def truth(self) -> Truth:
-        return Truth(self.outputs, self.pool.labels, self.groups)
+        return Truth(self.outputs, self.pool.labels, self.groups, self.pool.queries)
 
     def subset(self, rows: np.ndarray) -> "Split":
         return Split(self.pool.subset(rows), self.outputs[rows], self.strata[rows], self.groups[rows])

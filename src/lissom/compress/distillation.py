@@ -82,7 +82,7 @@ class Distiller:
         """The same key always gives the same batch."""
         random, count = np.random.default_rng([self._seed, key]), len(self._pool)
         rows = random.choice(count, self._batch_size, replace=count < self._batch_size, p=self._weights)
-        return augment(self._pool.batch(rows, device), random)
+        return augment(self._pool.batch(rows, device), self._pool.preprocessing, random)
 
     def answered(self, key: int) -> tuple[Batch, Tensor]:
         """A whole batch of views on the CPU, for this process alone, and the teacher's features."""

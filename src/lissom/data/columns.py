@@ -21,6 +21,7 @@ _PAIRS = (
     ("query", "document"),
     ("query", "passage"),
     ("question", "passage"),
+    ("question", "document"),
     ("question", "sentence"),
     ("premise", "hypothesis"),
     ("sentence1", "sentence2"),
@@ -68,13 +69,20 @@ class Columns:
     label: str | None = None
     is_text: bool = False
     scores_pairs: bool = False  # whether the model could be a cross-encoder
+    second: str | None = None  # of pairs
 
     @property
     def input_names(self) -> tuple[str, ...]:
         return (self.input,) if self.input else ("text", "input_ids") if self.is_text else _IMAGE_NAMES
 
     def is_header(self, cells: Collection[Any]) -> bool:
-        return not {*map(_plain, cells)}.isdisjoint(map(_plain, self.input_names))
+        return bool(self._known_pair(cells)) or not {*map(_plain, cells)}.isdisjoint(
+            map(_plain, self.input_names)
+        )
+
+    def _known_pair(self, names: Collection[Any]) -> tuple[str, ...]:
+        plain = {*map(_plain, names)} if self.is_text and self.scores_pairs and not self.input else set()
+        return next((pair for pair in _PAIRS if plain.issuperset(pair)), ())
 
     def is_label(self, name: object) -> bool:
         return _plain(name) in map(_plain, (self.label,) if self.label else _LABEL_NAMES)
@@ -82,25 +90,36 @@ class Columns:
     def among(self, names: Collection[Any], prefer_ids: bool = False) -> Layout:
         """The layout of a table with these columns. A label column need only exist if the user names it."""
         has_ids = self.is_text and prefer_ids and not self.input and "input_ids" in names
-        own = "input_ids" if has_ids else find(names, *self.input_names)
+        own = "input_ids" if has_ids and not self.second else find(names, *self.input_names)
+        known = () if own is not None else self._known_pair(names)
+        own = find(names, known[0]) if known else own
+        second = find(names, self.second or (*known[1:], "text_pair")[0]) if self.is_text else None
         label = find(names, *((self.label,) if self.label else _LABEL_NAMES))
         for found, wanted, option in (
             (own, self.input or ("text" if self.is_text else "image"), "text" if self.is_text else "image"),
             (label, self.label, "label"),
+            (second, self.second, "pair"),
         ):
             if wanted and found is None:
                 raise DataError(
                     f"there is no column {wanted!r}, only {some(names)}; name one with --{option}-column"
                 )
-        others = [name for name in names if name not in (own, label)]
+        others = [name for name in names if name not in (own, label, second)]
         like = [name for name in others if label is None and _LABEL_LIKE.fullmatch(_plain(name))]
         if not self.is_text:
             return Layout(own, label, tuple(like), None, ())
         partners = [
-            second
+            other
             for pair in _PAIRS
-            for first, second in (pair, pair[::-1])
-            if self.scores_pairs and (first == _plain(own) or (has_ids and find(others, first)))
+            for one, other in (pair, pair[::-1])
+            if self.scores_pairs
+            and second is None
+            and (one == _plain(own) or (has_ids and find(others, one)))
         ]
+        if (partner := find(others, *partners)) is not None:
+            raise DataError(
+                f"the column {partner!r} may hold the other of a pair of texts; "
+                "name both with --text-column and --pair-column, or drop it"
+            )
         tensors = tuple(name for name in ("attention_mask", "token_type_ids") if name in others)
-        return Layout(own, label, tuple(like), find(others, "text_pair", *partners), tensors)
+        return Layout(own, label, tuple(like), second, tensors)

@@ -249,6 +249,15 @@ def match_labels(task: Task, classes: Classes, labels: Sequence[Label]) -> tuple
     return classes, np.full(len(labels), UNLABELLED)
 
 
+def relevance(labels: Sequence[Label]) -> np.ndarray:
+    """Whole numbers (N,) from 0, which is not relevant; or no labels at all if any is something else."""
+    numbers = {label: _whole(label) for label in labels if label is not None}
+    if None in numbers.values():
+        warnings.warn("the labels are not whole numbers, so they are not used as relevance", stacklevel=2)
+        numbers = {}
+    return np.array([max(numbers[one] or 0, 0) if one in numbers else UNLABELLED for one in labels], np.int64)
+
+
 def present(task: Task, labels: np.ndarray) -> list[int]:
     """The classes that `--only-classes` keeps, given the matched labels (N,)."""
     if task != "classes":

@@ -13,6 +13,7 @@ from scipy.sparse import csgraph
 from torch.nn import functional
 
 from lissom.data.pool import Pool
+from lissom.data.splits import strata_of
 from lissom.data.texts import TextPreprocessing
 
 # Pairs of rows (E,) each, and whether (E,) they are so alike that a chain of such pairs is one group.
@@ -34,10 +35,18 @@ _CODE = re.compile(r"\d+|(?=.*\d).{5,}")
 
 
 def groups_of(*pools: Pool) -> list[np.ndarray]:
-    """For each pool, a number (N,) for each input, which its near-duplicates in any of them share."""
+    """For each pool, a number (N,) for each input, which its near-duplicates in any of them share.
+
+    Pairs go by their first text.
+    """
     takes, inputs = pools[0].preprocessing, [item for pool in pools for item in pool.inputs]
+    places = np.arange(len(inputs))
+    if isinstance(takes, TextPreprocessing):
+        inputs = [*map(takes.query_of, inputs)]
+        places = strata_of(ids.tobytes() for ids in inputs)
+        inputs = [inputs[row] for row in np.unique(places, return_index=True)[1]]
     found = _text_links(inputs, takes) if isinstance(takes, TextPreprocessing) else _photo_links(inputs)
-    groups = _clustered(len(inputs), list(found)) if len(inputs) > 1 else np.arange(len(inputs))
+    groups = _clustered(len(inputs), list(found))[places] if len(inputs) > 1 else places
     return np.split(groups, np.cumsum([len(pool) for pool in pools])[:-1])
 
 

@@ -1,4 +1,4 @@
-"""Telling a pair of texts, which is refused, from a text and its label."""
+"""Telling a pair of texts from a text and its label."""
 
 import re
 from collections.abc import Sequence
@@ -12,30 +12,21 @@ _WORD = re.compile(r"[^\s.?!\u3002]{1,40}(\.\w+)*")
 _PHRASE = re.compile(rf"{_WORD.pattern}( {_WORD.pattern}){{0,4}}")
 
 
-def pair_error(cause: str, way_out: str = "give single texts") -> DataError:
-    return DataError(f"{cause}, and a pair of texts is not supported; {way_out}")
-
-
 def check_token_types(token_type_ids: Any) -> None:
     if token_type_ids.any():
-        raise pair_error("token_type_ids mark a second text")
+        raise DataError("token_type_ids in DATA mark a pair of texts; give the two texts themselves")
 
 
-def check_second_items(
+def are_texts(
     texts: Sequence[str], seconds: Sequence[Any], task: Task | None, classes: Classes | None
-) -> None:
-    """Refuses rows of (text, second item) unless the second items can be told to be labels."""
+) -> bool:
+    """Whether the second items of rows are texts, as they are unless they can be told to be labels."""
     rows = [
         (text, second.strip())
         for text, second in zip(texts, seconds, strict=True)
         if isinstance(second, str) and not is_missing(second) and not is_number(second.strip())
     ]
-    if rows and not _are_labels(rows, task, classes):
-        example = max((second for _, second in rows), key=len)[:40]
-        raise pair_error(
-            f"the second item of a row, {example!r}, looks like a text and not a label",
-            'give single texts or, if it is a label, rows such as {"text": ..., "label": ...}',
-        )
+    return bool(rows) and not _are_labels(rows, task, classes)
 
 
 def _are_labels(rows: list[tuple[str, str]], task: Task | None, classes: Classes | None) -> bool:

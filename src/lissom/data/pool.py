@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import islice
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ import torch
 from lissom.data.batch import Batch
 from lissom.data.images import ImagePreprocessing
 from lissom.data.sources import Example
+from lissom.data.splits import strata_of
 from lissom.data.tensors import TensorPreprocessing
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import DataError, UnreadableError
@@ -87,6 +89,13 @@ class Pool:
         if not isinstance(self.preprocessing, TextPreprocessing):
             return None
         return np.minimum([len(ids) for ids in self.inputs], self.preprocessing.max_length)
+
+    @cached_property
+    def queries(self) -> np.ndarray | None:
+        """Of pairs, a number (N,) for each that the others with its first text share."""
+        if not (isinstance(takes := self.preprocessing, TextPreprocessing) and takes.pairs == "expected"):
+            return None
+        return strata_of(takes.query_of(ids).tobytes() for ids in self.inputs)
 
     def batches(self, size: int, device: torch.device | str = "cpu") -> Iterator[Batch]:
         for start in range(0, len(self), size):

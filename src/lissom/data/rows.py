@@ -12,15 +12,18 @@ import torch
 from lissom.data import pairs
 from lissom.data.columns import Columns, Layout
 from lissom.data.labels import is_missing
+from lissom.data.pair_template import Pair
 from lissom.errors import DataError, UnreadableError
 
-# Stands for the column of a row's second item, which has no name.
-SECOND = object()
+# These stand for the columns of a row's second and third items, which have no names.
+SECOND, THIRD = object(), object()
 Cells = dict[Any, Any]  # what may be a row's label, by column
 
 
 def split(row: Any, columns: Columns, layout: Layout | None = None) -> tuple[Any, Cells]:
     """A row's input, or an UnreadableError if it has none; and its label cells."""
+    if isinstance(row, Pair):
+        return row, {}
     if isinstance(row, Mapping):
         return _split_record(row, columns, layout or _layout(columns, tuple(row)))
     if isinstance(row, np.ndarray) and row.dtype.kind in "UO" and row.ndim == 1:
@@ -31,7 +34,7 @@ def split(row: Any, columns: Columns, layout: Layout | None = None) -> tuple[Any
     if columns.is_text:
         _check_unnamed(item, row[1:])
         item = item if isinstance(item, str | UnreadableError) else _text(item)
-    return item, {SECOND: row[1]} if len(row) > 1 else cells
+    return item, dict(zip((SECOND, THIRD)[: 1 + columns.is_text], row[1:], strict=False)) or cells
 
 
 @lru_cache(maxsize=16)
@@ -42,7 +45,9 @@ def _layout(columns: Columns, names: tuple[Any, ...]) -> Layout:
 def _check_unnamed(item: Any, rest: Any) -> None:
     """Refuses a row's further items that would change the answer."""
     if any(isinstance(other, str) and " " in other.strip() for other in rest[1:]):
-        raise pairs.pair_error("a row has a text after its second item")
+        raise DataError(
+            'a row has a text after its second item; give rows such as {"text": ..., "label": ...}'
+        )
     for other in rest if isinstance(item, torch.Tensor | np.ndarray) else ():
         if item.ndim and getattr(other, "shape", None) == item.shape and {*other.tolist()} <= {0, 1}:
             raise DataError(
@@ -57,13 +62,22 @@ def _split_record(row: Mapping[Any, Any], columns: Columns, layout: Layout) -> t
     if not columns.is_text:
         return _image(item), cells
     if layout.second_text is not None and not is_missing(row.get(layout.second_text)):
-        raise pairs.pair_error(f"the column {layout.second_text!r} holds a second text", "drop the column")
+        return paired(item, row[layout.second_text]), cells
     tensors = {name: _array(row[name]) for name in layout.tensors if not is_missing(row.get(name))}
     if "token_type_ids" in tensors:
         pairs.check_token_types(tensors["token_type_ids"])
-    if isinstance(item := _text(item), str | UnreadableError) or "attention_mask" not in tensors:
+    if isinstance(item := _text(item), str | Pair | UnreadableError) or "attention_mask" not in tensors:
         return item, cells
     return _attended(_array(item), tensors["attention_mask"]), cells
+
+
+def paired(first: Any, second: Any) -> Pair | UnreadableError:
+    texts = [one if isinstance(one, str | UnreadableError) else _text(one) for one in (first, second)]
+    if any(isinstance(one, UnreadableError) for one in texts):
+        return UnreadableError("its row lacks one of its two texts")
+    if not all(isinstance(one, str) for one in texts):
+        raise DataError("a pair of texts is two strings; give no token ids or lists with a second text")
+    return Pair._make(texts)
 
 
 def _array(values: Any) -> np.ndarray:
@@ -91,7 +105,7 @@ def _text(cell: Any) -> Any:
         if isinstance(cell, torch.Tensor) or all(isinstance(one, int | np.integer) for one in cell):
             return cell
         if len(cell) == 2 and all(isinstance(one, str) for one in cell):
-            raise pairs.pair_error("an input is a list of two texts")
+            return Pair(*cell)
     raise DataError(f"a text is a {type(cell).__name__} of other values; give one string a row")
 
 
@@ -118,6 +132,6 @@ def unbatched(batch: Any, columns: Columns) -> Iterator[Any]:
     if all(isinstance(row, Mapping) for row in batch):
         return iter(batch)
     inputs = unbatched(batch[0], columns) if isinstance(batch[0], Mapping) else batch[0]
-    # A third item may be a second text or a mask, which must be seen to be refused.
+    # A third item may be a second text or a mask, which must not be passed over.
     further = [part for part in batch[2:] if columns.is_text and not isinstance(part, Mapping)]
     return zip(inputs, *batch[1:2], *further, strict=True)

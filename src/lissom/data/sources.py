@@ -14,18 +14,29 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from lissom.data import folders, hub, pairs, rows, tables, text_files
+from lissom.data import folders, hub, pairs, rows, splits, tables, text_files
 from lissom.data.columns import Columns, Layout
 from lissom.data.images import as_unreadable
 from lissom.data.label_columns import chosen_labels
 from lissom.data.labels import Classes, Label, is_missing, label_of
 from lissom.data.literal import is_literal_text
+from lissom.data.pair_template import Pair
 from lissom.data.tensors import TensorPreprocessing
 from lissom.data.texts import TextPreprocessing
-from lissom.errors import DataError, OptionError, legible
+from lissom.errors import DataError, OptionError, UnreadableError, legible
 from lissom.results import Task
 
-__all__ = ["Example", "Label", "Source", "TableOptions", "is_literal_text", "label_of", "source_for"]
+__all__ = [
+    "Example",
+    "Label",
+    "Source",
+    "TableOptions",
+    "drawn",
+    "is_literal_text",
+    "label_of",
+    "queries_of",
+    "source_for",
+]
 
 # Inputs from a stream cannot be read again, so they are held in memory, up to this many photos.
 MAX_STREAMED = 4000
@@ -35,6 +46,7 @@ class Example(NamedTuple):
     name: str
     fetch: Callable[[], object]  # gives a path, a picture, a text or a tensor; or why there is none
     label: Label
+    pair: Pair | None = None  # what `fetch` gives, if that is two texts
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,7 @@ class TableOptions:
     image_column: str | None = None
     label_column: str | None = None
     encoding: str | None = None
+    pair_column: str | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +74,7 @@ class Source:
     encoding: str | None = None
     task: Task | None = None
     classes: Classes | None = None
+    pairs: str = "refused"  # as the model's preprocessing says
 
     def read(self, data: object) -> list[Example]:
         """The examples in a folder, file, sequence, `(inputs, labels)` pair, table, data set or loader."""
@@ -86,8 +100,10 @@ class Source:
         if isinstance(data, Image.Image) or (not self.tensors and _is_one_image(data)):
             data = [data]
         is_two_texts = isinstance(data, tuple) and len(data) == 2 and all(isinstance(x, str) for x in data)
-        if is_two_texts and self.columns.is_text and self.task == "regression":
-            raise pairs.pair_error("the data is a tuple of two texts", "give single texts, in a list")
+        if self.columns.is_text and is_two_texts and (self.task == "regression" or self.pairs == "expected"):
+            data = [Pair(*data)]  # type: ignore[misc]
+        if isinstance(data, Mapping) and isinstance(data.get("text_pair"), str):
+            data = [data]
         if hub.is_hub(data):
             examples = self._from_hub(hub.HubData.of(str(data)))
         elif isinstance(data, str | os.PathLike):
@@ -100,8 +116,6 @@ class Source:
         elif hasattr(data, "iloc"):
             examples = self._from_frame(data)
         elif isinstance(data, Mapping) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
-            if isinstance(data, Mapping) and "text_pair" in data:
-                raise pairs.pair_error("'text_pair' holds a second text")
             raise DataError(
                 f"cannot read data from a {type(data).__name__}; give a folder, sequence or data set"
             )
@@ -115,7 +129,21 @@ class Source:
             examples = self._from_stream(hub.undecoded(data), data)
         if not examples:
             raise DataError("the data is empty; give at least one input")
+        self.check_pairs(examples)
         return examples if self.labels else [example._replace(label=None) for example in examples]
+
+    def check_pairs(self, examples: list[Example]) -> None:
+        """Refuses pairs of texts for a model of single ones, and the reverse."""
+        pair = next((example.pair for example in examples if example.pair), None)
+        if pair and self.pairs == "refused":
+            raise DataError(
+                f"{pair.second[:40]!r} looks like the second of a pair of texts, and this model takes single "
+                'texts; if it is a label, give rows such as {"text": ..., "label": ...}'
+            )
+        if not pair and self.pairs == "expected" and any(isinstance(one.fetch(), str) for one in examples):
+            raise DataError(
+                "this model takes pairs of texts; give (query, document) rows, or a table with those columns"
+            )
 
     def _from_path(self, path: Path) -> list[Example]:
         is_text = self.columns.is_text
@@ -159,7 +187,12 @@ class Source:
             raise DataError(
                 f"there are {len(inputs)} inputs and {len(labels)} labels; give one label an input"
             )
-        return self._from_rows(list(zip(inputs, labels, strict=True)))
+        examples = self._from_rows(list(zip(inputs, labels, strict=True)))
+        if len(examples) == 2 and examples[0].pair and self.pairs != "refused":
+            raise DataError(
+                "two lists of two texts could be rows or columns; give a list of (query, document)"
+            )
+        return examples
 
     def is_pair(self, data: object) -> bool:
         """Whether this is `(inputs, labels)`, and not two inputs or two labelled rows."""
@@ -209,9 +242,9 @@ class Source:
         examples, cells = [], []
         for index in range(len(data)):
             item, own = split(index)
-            is_held = is_text and isinstance(item, str)
+            is_held = is_text and isinstance(item, str | Pair)
             examples.append(
-                Example(_name(item, index), partial(str, item) if is_held else partial(fetch, index), None)
+                _held(item, index) if is_held else Example(_name(item, index), partial(fetch, index), None)
             )
             cells.append(own)
         return self._labelled(examples, cells, data, class_names or {})
@@ -250,9 +283,7 @@ class Source:
     ) -> list[Example]:
         """The examples, with the labels of whichever column holds them."""
         columns = {name: [own.get(name) for own in cells] for name in tables.names_in(cells)}
-        if self.columns.is_text and rows.SECOND in columns:
-            texts = [example.name for example in examples]
-            pairs.check_second_items(texts, columns[rows.SECOND], self.task, self.classes)
+        examples = self._with_pairs(examples, columns) if self.columns.is_text else examples
         if not self.labels or not columns:
             return examples
         for name, column in columns.items():
@@ -261,6 +292,20 @@ class Source:
         # Only commands that measure quality draw a sample, so only they need to hear of a column left unused.
         labels = chosen_labels(columns, self.columns, self.task, self.classes, warn=not self.whole)
         return [example._replace(label=label) for example, label in zip(examples, labels, strict=True)]
+
+    def _with_pairs(self, examples: list[Example], columns: dict[Any, list[Any]]) -> list[Example]:
+        """If the second items of the rows are texts, their third take their place among the `columns`."""
+        thirds, seconds = columns.pop(rows.THIRD, [None] * len(examples)), columns.get(rows.SECOND)
+        if seconds and not any(one.pair for one in examples):
+            names = [example.name for example in examples]
+            is_due = self.pairs == "expected" and any(isinstance(second, str) for second in seconds)
+            if is_due or pairs.are_texts(names, seconds, self.task, self.classes):
+                items = map(rows.paired, (one.fetch() for one in examples), seconds)
+                examples, columns[rows.SECOND] = [*map(_held, items, range(len(examples)))], thirds
+        if not any(one.pair for one in examples):
+            return examples
+        lacking = UnreadableError("its row lacks one of its two texts")
+        return [one if one.pair else one._replace(fetch=lambda: lacking) for one in examples]
 
     def parts(self, row: Mapping[Any, Any]) -> tuple[Any, Any]:
         """The inputs and the labels in a batch of named columns."""
@@ -292,8 +337,8 @@ def source_for(
 ) -> Source:
     """A reader of DATA for a model with this preprocessing and, if they are known, this task and classes."""
     is_text, table = isinstance(preprocessing, TextPreprocessing), table or TableOptions()
-    if table.image_column if is_text else table.text_column:
-        given, takes = ("image", "text") if is_text else ("text", "photos")
+    if table.image_column if is_text else table.text_column or table.pair_column:
+        given, takes = ("image", "text") if is_text else ("text" if table.text_column else "pair", "photos")
         raise OptionError(f"--{given}-column does not apply to this model, which takes {takes}; drop it")
     try:
         "a".encode(table.encoding or "utf-8")
@@ -301,10 +346,37 @@ def source_for(
         raise OptionError(
             f"--encoding {table.encoding!r} is not a known encoding; give one such as cp1252 or shift_jis"
         ) from error
-    scores_pairs = task in ("classes", "regression", "multi-label")
-    columns = Columns(table.text_column or table.image_column, table.label_column, is_text, scores_pairs)
+    named, scores_pairs = (
+        table.text_column or table.image_column,
+        task in ("classes", "regression", "multi-label"),
+    )
+    columns = Columns(named, table.label_column, is_text, scores_pairs, table.pair_column)
     tensors = isinstance(preprocessing, TensorPreprocessing)
-    return Source(columns, whole, labels, tensors, table.encoding, task, classes)
+    return Source(
+        columns,
+        whole,
+        labels,
+        tensors,
+        table.encoding,
+        task,
+        classes,
+        getattr(preprocessing, "pairs", "refused"),
+    )
+
+
+def queries_of(examples: Sequence[Example]) -> np.ndarray | None:
+    """If they are pairs, a number (N,) for each that the others with its first text share."""
+    if not any(one.pair for one in examples):
+        return None
+    return splits.strata_of(one.pair and one.pair.first for one in examples)
+
+
+def drawn(examples: Sequence[Example], strata: np.ndarray, limit: int | None, seed: int) -> np.ndarray:
+    """As `splits.draw`, but of pairs it takes each query's rows together."""
+    if (queries := queries_of(examples)) is None:
+        return splits.draw(strata, limit, seed)
+    firsts = np.random.default_rng(seed).permutation(queries.max() + 1)
+    return firsts[queries].argsort(kind="stable")[:limit]
 
 
 def _is_text_row(row: object) -> bool:
@@ -312,10 +384,11 @@ def _is_text_row(row: object) -> bool:
 
 
 def _held(item: object, index: int) -> Example:
-    return Example(_name(item, index), lambda: item, None)
+    return Example(_name(item, index), lambda: item, None, item if isinstance(item, Pair) else None)
 
 
 def _name(item: object, index: int) -> str:
+    item = " | ".join(item) if isinstance(item, Pair) else item
     return legible(item) if isinstance(item, str | os.PathLike) else f"#{index}"
 
 

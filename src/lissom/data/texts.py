@@ -11,11 +11,20 @@ import torch
 from tokenizers import Tokenizer
 
 from lissom.data.batch import Batch
+from lissom.data.pair_template import Pair, PairTemplate
 from lissom.errors import DataError, OptionError, UnreadableError, some
 
 MAX_CHARACTERS = 1_000_000
 # One bare word is meant as a name: as a prefix, it would run into the text's first word.
 _PROMPT_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_.-]*(?<=[A-Za-z0-9])")
+
+
+def _valid(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeError as error:
+        raise UnreadableError("it is not valid Unicode") from error
+    return text
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,8 @@ class TextPreprocessing:
     prompts: dict[str, str] = field(default_factory=dict)  # those that the model names
     tokenizer: str = field(default="", repr=False)  # as JSON; with none, the model only takes token ids
     truncation_side: Literal["right", "left"] = "right"  # the end that a long text loses
+    pairs: Literal["refused", "allowed", "expected"] = "refused"  # whether an input may be two texts
+    token_types: bool = False  # whether the model tells those apart by `token_type_ids`
 
     chunk: ClassVar = 64  # inputs that one thread prepares at a time
 
@@ -47,7 +58,8 @@ class TextPreprocessing:
 
     def __str__(self) -> str:
         last = "the last " if self.truncation_side == "left" else ""
-        return f"at most {last}{self.max_length} tokens" + (
+        pairs = "pairs of " * (self.pairs == "expected")
+        return f"{pairs}at most {last}{self.max_length} tokens" + (
             f", after the prompt {self.prompt!r}" if self.prompt else ""
         )
 
@@ -63,6 +75,25 @@ class TextPreprocessing:
         tokenizer.enable_truncation(self.max_length + 1, direction=self.truncation_side)
         return tokenizer
 
+    @cached_property
+    def _uncut_tokenizer(self) -> Tokenizer:
+        tokenizer = Tokenizer.from_str(self._tokenizer.to_str())
+        tokenizer.no_truncation()
+        return tokenizer
+
+    @cached_property
+    def template(self) -> PairTemplate:
+        return PairTemplate.of(self._uncut_tokenizer)
+
+    @property
+    def input_names(self) -> list[str]:
+        """The tensors that every batch has."""
+        return [
+            "input_ids",
+            "attention_mask",
+            *["token_type_ids"] * (self.pairs == "expected" and self.token_types),
+        ]
+
     def tokenizer_file(self) -> str:
         """As JSON, set to truncate and pad as lissom does."""
         tokenizer = Tokenizer.from_str(self.tokenizer)
@@ -70,10 +101,11 @@ class TextPreprocessing:
         tokenizer.enable_padding(pad_id=self.pad_id, pad_token=tokenizer.id_to_token(self.pad_id))
         return tokenizer.to_str()
 
+    def _limited(self, text: str) -> str:
+        return text[-MAX_CHARACTERS:] if self.truncation_side == "left" else text[:MAX_CHARACTERS]
+
     def _completed(self, text: str) -> str:
-        return self.prompt + (
-            text[-MAX_CHARACTERS:] if self.truncation_side == "left" else text[:MAX_CHARACTERS]
-        )
+        return self.prompt + self._limited(text)
 
     @cached_property
     def _special_counts(self) -> tuple[int, int]:
@@ -84,9 +116,9 @@ class TextPreprocessing:
         return len(opening), len(closing)
 
     def _truncated(self, ids: np.ndarray) -> np.ndarray:
-        """(length,) -> (at most `max_length`,)."""
-        if (extra := len(ids) - self.max_length) <= 0:
-            return ids
+        """(length, ...) -> (at most `max_length`, ...)."""
+        if ids.ndim == 2 or (extra := len(ids) - self.max_length) <= 0:
+            return ids[: self.max_length]
         opening, closing = self._special_counts
         start = opening if self.truncation_side == "left" else self.max_length - closing
         return np.delete(ids, slice(start, start + extra))
@@ -100,12 +132,18 @@ class TextPreprocessing:
         return ids[ids != self.pad_id]
 
     def prepare(self, item: object) -> np.ndarray:
-        """A text, or its padded token ids -> ids (length,), over `max_length` if it is to be cut."""
+        """A text, or its padded token ids -> ids (length,), over `max_length` if it is to be cut.
+
+        A pair gives (length, 2): its ids and their token types.
+        """
+        if isinstance(item, Pair):
+            texts = [_valid(self._completed(item.first)), _valid(self._limited(item.second))]
+            first, second = self._uncut_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+            return self.template.joined(
+                first.ids, second.ids, self.max_length, self.truncation_side == "left"
+            )
         if isinstance(item, str):
-            try:
-                (text := self._completed(item)).encode()
-            except UnicodeError as error:
-                raise UnreadableError("it is not valid Unicode") from error
+            text = _valid(self._completed(item))
             (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=self._wrapped)
             if not encoding.ids:
                 raise UnreadableError("it has no tokens")
@@ -119,7 +157,8 @@ class TextPreprocessing:
 
     def pieces(self, item: object) -> list[str]:
         """Each token that the model reads, as its part of the text. It is empty within a character."""
-        ids = self._truncated(prepared := self.prepare(item)).tolist()
+        prepared = self.prepare(item)
+        ids = self.collate([prepared])["input_ids"][0].tolist()
         if not isinstance(item, str):
             return [*map(self.spelt, ids)]
         encoding = self._tokenizer.encode(text := self._completed(item), add_special_tokens=self._wrapped)
@@ -132,6 +171,17 @@ class TextPreprocessing:
             pieces.append(self.spelt(token) if added[place] and end == 0 else text[reached:end])
             reached = max(reached, end)
         return pieces
+
+    def query_of(self, prepared: np.ndarray) -> np.ndarray:
+        """The ids of a pair's first text that no second one can make it lose; or a single text's."""
+        if prepared.ndim == 1:
+            return prepared
+        template, ids = self.template, prepared[:, 0]
+        own = ids[len(template.opening) : template.boundary(ids)]
+        safe = max(
+            (self.max_length - len(template.opening) - len(template.middle) - len(template.closing)) // 2, 1
+        )
+        return own[-safe:] if self.truncation_side == "left" else own[:safe]
 
     def decoded(self, ids: np.ndarray) -> str:
         return self._tokenizer.decode(ids.tolist())
@@ -161,13 +211,19 @@ class TextPreprocessing:
         return len(prepared) > self.max_length
 
     def collate(self, prepared: Sequence[np.ndarray]) -> Batch:
-        """Prepared inputs -> `input_ids` and `attention_mask` (B, longest)."""
+        """Prepared inputs -> `input_ids`, `attention_mask` and perhaps `token_type_ids`, all (B, longest)."""
         lengths = np.minimum([len(ids) for ids in prepared], self.max_length)
-        padded = np.full((len(prepared), lengths.max()), self.pad_id, np.int64)
-        for row, ids, length in zip(padded, prepared, lengths, strict=True):
-            row[:length] = self._truncated(ids)
+        padded = np.zeros((2, len(prepared), lengths.max()), np.int64)
+        padded[0] = self.pad_id
+        for row, (ids, length) in enumerate(zip(prepared, lengths, strict=True)):
+            padded[: ids.ndim, row, :length] = self._truncated(ids).T
         mask = (np.arange(lengths.max()) < lengths[:, None]).astype(np.int64)
-        return {"input_ids": torch.from_numpy(padded), "attention_mask": torch.from_numpy(mask)}
+        tokens, types = map(torch.from_numpy, padded)
+        return self._batch(tokens, torch.from_numpy(mask), types, any(ids.ndim == 2 for ids in prepared))
+
+    def _batch(self, ids: torch.Tensor, mask: torch.Tensor, types: torch.Tensor, of_pairs: bool) -> Batch:
+        typed = self.token_types and (of_pairs or self.pairs == "expected")
+        return {"input_ids": ids, "attention_mask": mask} | ({"token_type_ids": types} if typed else {})
 
     def arguments(
         self, input_ids: object, attention_mask: object = None, token_type_ids: object = None
@@ -189,6 +245,18 @@ class TextPreprocessing:
             raise DataError(
                 f"input_ids must be from 0 to {self.vocabulary - 1}; use the model's own tokenizer"
             )
-        if token_type_ids is not None and torch.as_tensor(token_type_ids).any():
-            raise DataError("token_type_ids mark a pair of texts, which is not supported; give single texts")
-        return {"input_ids": ids.long(), "attention_mask": mask.long()}
+        if token_type_ids is None and "token_type_ids" in self.input_names:
+            raise DataError(
+                "the model takes pairs of texts; give the token_type_ids that its tokenizer makes"
+            )
+        types = (
+            ids.new_zeros(()).expand_as(ids) if token_type_ids is None else torch.as_tensor(token_type_ids)
+        )
+        of_pairs = token_type_ids is not None and bool(types.numpy(force=True).any())
+        if of_pairs and (self.pairs == "refused" or not self.token_types):
+            raise DataError(
+                "token_type_ids mark a pair of texts, which this model does not take; give single texts"
+            )
+        if types.shape != ids.shape or (of_pairs and not np.isin(types.numpy(force=True), (0, 1)).all()):
+            raise DataError("token_type_ids must be 0 or 1, in the shape of input_ids")
+        return self._batch(ids.long(), mask.long(), types.long(), of_pairs)

@@ -89,7 +89,7 @@ class Classifier(Metric):
 
     def forecast(self, outputs: Tensor, truth: Truth) -> Forecast:
         """Each decision is blurred, so that near misses count in part and no one input swings it."""
-        original, labels, _ = truth
+        original, labels = truth.original, truth.labels
         # A model that is only less sure of itself changes no answer.
         outputs = (
             outputs * (_margins(original).quantile(0.2) + 1e-9) / (_margins(outputs).quantile(0.2) + 1e-9)

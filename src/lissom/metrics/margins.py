@@ -7,6 +7,9 @@ from lissom.results import Task
 
 def margin(task: Task, logits: Tensor) -> Tensor:
     """How far (B,) each answer is from being another, for `logits` (B, C)."""
+    if task == "regression":
+        # A reranker's low scores decide nothing: the odds against a pair.
+        return logits.neg().exp().amin(1)
     if task == "multi-label":
         return logits.abs().amin(1)
     best = logits.topk(2).values

@@ -19,6 +19,7 @@ class Truth(NamedTuple):
     original: Tensor  # (N, ...)
     labels: np.ndarray | None = None  # (N,) negative where unknown
     groups: np.ndarray | None = None  # (N,) one number for all near-duplicates
+    queries: np.ndarray | None = None  # (N,) one number for all pairs with one first text
 
     @property
     def unlabelled(self) -> "Truth":

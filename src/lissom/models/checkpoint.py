@@ -24,7 +24,7 @@ def needs_code(what: str, file: str) -> ModelError:
 
 def not_an_embedder(kind: str) -> ModelError:
     return ModelError(
-        f"a {kind} of sentence-transformers is not supported; give a SentenceTransformer or a classifier"
+        f"a {kind} of sentence-transformers is not supported; give a SentenceTransformer or a CrossEncoder"
     )
 
 
@@ -41,6 +41,7 @@ class Checkpoint:
         if modules and (kind := place.read(SENTENCE_SETTINGS).get("model_type")) not in (
             None,
             "SentenceTransformer",
+            "CrossEncoder",
         ):
             raise not_an_embedder(kind)
         if modules and (kind := modules[0]["type"].rpartition(".")[2]) != "Transformer":
@@ -83,8 +84,15 @@ class Checkpoint:
 
     @property
     def embeds(self) -> bool:
-        """Whether it is a sentence-transformers model."""
-        return self.place.fetch(MODULES_FILE)
+        """Whether it is a sentence-transformers embedder."""
+        return self.place.fetch(MODULES_FILE) and not self.is_cross_encoder
+
+    @property
+    def is_cross_encoder(self) -> bool:
+        return (
+            self.place.fetch(MODULES_FILE)
+            and self.place.read(SENTENCE_SETTINGS).get("model_type") == "CrossEncoder"
+        )
 
     @property
     def base_class_name(self) -> str:

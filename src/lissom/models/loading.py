@@ -19,7 +19,7 @@ from lissom.data.pool import Preprocessing
 from lissom.data.tensors import UNSTATED
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import ModelError, OptionError, UnsupportedError
-from lissom.models import adapters, from_timm, sentence
+from lissom.models import adapters, cross_encoder, from_timm, sentence
 from lissom.models.adapted import Adapted
 from lissom.models.checkpoint import Checkpoint, not_an_embedder, quantised
 from lissom.models.convert import (
@@ -86,6 +86,9 @@ class Loader:
     def describe(self, model: nn.Module) -> Model:
         """The loaded model itself, to be trained, with what its library states about it."""
         with _loading(model):
+            if _is_cross_encoder(model):
+                module = cross_encoder.classifier_of(model)
+                return replace(self._read(model, False), module=Adapted(module))
             found = self._described(adapters.unwrapped(model))
         return found if _is_sentence_transformer(model) else replace(found, module=Adapted(model))
 
@@ -95,6 +98,10 @@ class Loader:
         for option, value in (("--arch", self.arch), ("--weights-key", self.weights_key)):
             if value is not None and not is_file:
                 raise OptionError(f"{option} goes with a weights file, and {name} is not one")
+        if isinstance(model, nn.Module) and _is_cross_encoder(model):
+            module = self._copy(cross_encoder.classifier_of(model), needs_anatomy)
+            found = replace(self, tokenizer=self.tokenizer or model.tokenizer)._described(module)
+            return self._following(sharing_tensors(model), found, module)
         if isinstance(model, nn.Module):
             return self._described(self._copy(model, needs_anatomy))
         if is_file and not self.arch:
@@ -103,6 +110,10 @@ class Loader:
             )
         module, source, notes = self._from_name(name, needs_anatomy)
         found = self._described(module.float().eval(), source)
+        if source and source.is_cross_encoder:
+            found = self._following(cross_encoder.read(source), found, module)
+        elif source and found.is_text and found.classes:
+            found = replace(found, sigmoid=cross_encoder.ends_in_sigmoid(module.config))
         return replace(found, name=name, revision=source.place.commit if source else None, notes=notes)
 
     def _from_name(
@@ -170,6 +181,7 @@ class Loader:
             source = Checkpoint.beside_loaded(place)
         places, commit = (source.places, source.place.commit) if source else ((), None)
         config, bare = model.config, model.base_model is model
+        classifies = any(kind.endswith(from_transformers.CLASSIFIERS) for kind in lineage(model))
         if model.main_input_name == "pixel_values" or hasattr(config, "vision_config"):
             takes = processors.image_preprocessing(places, config)
         elif model.main_input_name == "input_ids":
@@ -180,7 +192,7 @@ class Loader:
             tokenizer = processors.tokenizer_of(places, self.tokenizer)
             takes = processors.text_preprocessing(model, tokenizer).overridden(self.prompt)
             processors.check_tokenizer(takes, tokenizer)
-        classifies = any(kind.endswith(from_transformers.CLASSIFIERS) for kind in lineage(model))
+            takes = processors.allowing_pairs(takes, tokenizer) if classifies else takes
         count = _output_count(model) if classifies else 0
         task = parts.task_of(count, config.problem_type) if count else "embedding" if bare else "classes"
         return Model(
@@ -194,6 +206,12 @@ class Loader:
             pipeline, body, processors.tokenizer_of((), self.tokenizer), self.prompt
         )
         return Model(Adapted(module), name, None, text, Signature("embedding"))
+
+    def _following(self, pipeline: Any, found: Model, classifier: Any) -> Model:
+        from lissom.models import processors
+
+        tokenizer = processors.tokenizer_of((), self.tokenizer)
+        return cross_encoder.following(pipeline, found, classifier, tokenizer, self.prompt)
 
     def _of_tokenizer(self) -> Preprocessing:
         """The preprocessing of a user's own module, which takes text if they give a tokenizer."""
@@ -282,6 +300,10 @@ def _is_timm(model: nn.Module) -> bool:
 
 def _is_transformers(model: nn.Module) -> bool:
     return "transformers.PreTrainedModel" in lineage(model)
+
+
+def _is_cross_encoder(model: nn.Module) -> bool:
+    return "sentence_transformers.CrossEncoder" in lineage(model)
 
 
 def _is_sentence_transformer(model: nn.Module) -> bool:

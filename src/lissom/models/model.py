@@ -14,7 +14,7 @@ from lissom.data.labels import Classes
 from lissom.data.pool import Preprocessing
 from lissom.data.tensors import UNSTATED
 from lissom.data.texts import TextPreprocessing
-from lissom.errors import LissomError, ModelError, first_line
+from lissom.errors import LissomError, ModelError, OptionError, first_line
 from lissom.metrics.novelty import Detector
 from lissom.models.anatomy import Anatomy, of_encoder
 from lissom.models.families import parts
@@ -68,6 +68,7 @@ class Model:
     detector: Detector | None = None  # of inputs that are unlike those that it was specialised to
     uncut: EncoderSpec | None = None  # what a slimmed encoder was made from
     notes: tuple[str, ...] = ()  # choices that the loader made, which the user should know of
+    sigmoid: bool = False  # whether `predict` gives the sigmoid of its outputs, as a cross-encoder may
 
     def with_anatomy(self, anatomy: Anatomy) -> "Model":
         return replace(self, module=anatomy.module, anatomy=anatomy, signature=Signature.of(anatomy.spec))
@@ -87,6 +88,27 @@ class Model:
         count = signature.named_outputs
         classes = self.classes if len(self.classes) == count else Classes.named(map(str, range(count)))
         return replace(self, signature=signature, classes=classes)
+
+    def prompted(self, prompt: str) -> TextPreprocessing:
+        """Its preprocessing with another prompt: the name of one of its own, or the text itself."""
+        if not isinstance(takes := self.preprocessing, TextPreprocessing):
+            raise OptionError("--prompt does not apply to a model of photos; drop it")
+        own = takes.overridden(prompt)
+        if self.anatomy and self.anatomy.spec.head.skip and own.prompt != takes.prompt:
+            raise OptionError(
+                "this model leaves its own prompt out of the pooling; slim it again with this --prompt"
+            )
+        return own
+
+    def for_pairs(self) -> "Model":
+        """As it is when all of its inputs are pairs of texts."""
+        assert isinstance(self.preprocessing, TextPreprocessing)
+        return replace(self, preprocessing=replace(self.preprocessing, pairs="expected"))
+
+    def ranks(self, queries: np.ndarray | None) -> bool:
+        """Whether its outputs order the candidates of these `queries` (N,), by having several for most."""
+        is_score = self.task == "regression" and self.signature.shape == (1,)
+        return is_score and queries is not None and len(queries) >= 2 * len(set(queries))
 
     @property
     def task(self) -> Task:
@@ -124,6 +146,9 @@ class Model:
         takes, random = self.preprocessing, np.random.default_rng(0)
         if isinstance(takes, TextPreprocessing):
             (before, after), ordinary = takes.framing(), takes.ordinary_tokens()
+            if takes.pairs == "expected":
+                pairs = (random.choice(ordinary, (2, count)).tolist() for count in (5, 2))
+                return takes.collate([takes.template.joined(a, b, takes.max_length, False) for a, b in pairs])
             texts = ([*before, *random.choice(ordinary, count), *after] for count in (7, 3))
             return takes.collate([np.array(ids) for ids in texts])
         shape = (takes.channels, *takes.size) if isinstance(takes, ImagePreprocessing) else takes.shape

@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from lissom.data.images import ImagePreprocessing
+from lissom.data.pair_template import Pair
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import ModelError
 
@@ -77,16 +78,30 @@ def check_tokens(
         # Its two ends differ even for a tokenizer that knows none of its words.
         texts.append(" ".join([*special_tokens[:1], "Start", *map(str, range(ours.max_length)), "the end"]))
     for text in texts:
-        theirs = upstream(text)
-        ids = ours.collate([ours.prepare(text)])["input_ids"][0].numpy()
-        real = np.ravel(theirs.get("attention_mask", np.ones_like(theirs["input_ids"]))) > 0
-        if np.any(np.asarray(theirs.get("token_type_ids", 0))) or not np.array_equal(
-            ids, np.ravel(theirs["input_ids"])[real]
-        ):
+        if not _same_tokens(ours, text, upstream(text)):
             raise ModelError(
                 f"the tokenizer has a setting or code that lissom does not understand, and treats "
                 f"{text[:24]!r} otherwise than its tokenizer.json does; give --tokenizer a plain one"
             )
+
+
+def _same_tokens(ours: TextPreprocessing, item: str | Pair, theirs: Mapping[str, Any]) -> bool:
+    batch, ids = ours.collate([ours.prepare(item)]), np.ravel(theirs["input_ids"])
+    real = np.ravel(theirs.get("attention_mask", np.ones_like(ids))) > 0
+    return all(
+        np.array_equal(batch.get(name, 0 * batch["input_ids"])[0], np.ravel(theirs.get(name, 0 * ids))[real])
+        for name in ("input_ids", "token_type_ids")
+    )
+
+
+def same_pairs(ours: TextPreprocessing, upstream: Callable[[Pair], Mapping[str, Any]]) -> bool:
+    """Whether `upstream` joins two texts as lissom does, whichever of them is too long."""
+    template = ours.template
+    if not len(template.middle) or {*template.types, *template.closing[:, 1]} - {0, 1}:
+        return False
+    long, longer = (" ".join(["Start", *map(str, range(ours.max_length + more)), "end"]) for more in (0, 9))
+    pairs = [SHORT_TEXTS[:2], ("a", long), (long, "a"), (long, longer), (longer, long), (long, long)]
+    return all(_same_tokens(ours, pair, upstream(pair)) for pair in map(Pair._make, pairs))
 
 
 def check_photos(

@@ -113,9 +113,21 @@ def with_tokenizer(text: Text, tokenizer: Any) -> Text:
         raise ModelError(
             f"the tokenizer has more tokens than the model's {text.vocabulary}; give the model's own"
         )
-    return replace(
+    text = replace(
         text, tokenizer=tokenizer.backend_tokenizer.to_str(), truncation_side=tokenizer.truncation_side
     )
+    return replace(
+        text, token_types="token_type_ids" in tokenizer.model_input_names and any(text.template.types)
+    )
+
+
+def allowing_pairs(text: TextPreprocessing, tokenizer: Any) -> TextPreprocessing:
+    """If lissom joins two texts as the tokenizer does."""
+    if tokenizer is None:
+        return text
+    own, settings = copy.deepcopy(tokenizer), {"truncation": True, "max_length": text.max_length}
+    same = parity.same_pairs(text, lambda pair: own(text.prompt + pair.first, pair.second, **settings))
+    return replace(text, pairs="allowed") if same else text
 
 
 def check_tokenizer(text: TextPreprocessing, tokenizer: Any) -> None:

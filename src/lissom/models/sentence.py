@@ -41,7 +41,7 @@ _CALL = _any_value("max_length padding padding_side pad_to_multiple_of return_te
     "add_special_tokens": [True],
 }
 _LOADING = _any_value("trust_remote_code dtype torch_dtype attn_implementation add_pooling_layer use_cache")
-_TRANSFORMER = {
+TRANSFORMER = {
     **_any_value("max_seq_length do_lower_case unpad_inputs"),
     # They reach the tokenizer, which is checked by its tokens.
     **_any_value("tokenizer_args processor_kwargs"),
@@ -51,12 +51,12 @@ _TRANSFORMER = {
     "modality_config": {"text": {"method": ["forward"], "method_output_name": ["last_hidden_state"]}},
     "processing_kwargs": {"text": _CALL, "common": _CALL, **_any_value("image audio video")},
 }
-_MODEL = _any_value(
+MODEL = _any_value(
     "__version__ model_type prompts default_prompt_name similarity_fn_name truncate_dim requirements"
 )
 _ROUTING = {name: ["sentence_embedding"] for name in ("module_input_name", "module_output_name")}
 _MODULES = {
-    "Transformer": _TRANSFORMER,
+    "Transformer": TRANSFORMER,
     "Pooling": _any_value(
         "embedding_dimension word_embedding_dimension pooling_mode include_prompt pooling_mode_cls_token "
         "pooling_mode_max_tokens pooling_mode_mean_tokens pooling_mode_mean_sqrt_len_tokens "
@@ -70,11 +70,11 @@ _MODULES = {
 }
 
 
-def _check_settings(settings: Mapping[str, Any], known: Mapping[str, Any], where: str) -> None:
+def check_settings(settings: Mapping[str, Any], known: Mapping[str, Any], where: str) -> None:
     for name, value in settings.items():
         allowed = known.get(name, [])
         if isinstance(allowed, Mapping) and isinstance(value, Mapping):
-            _check_settings(value, allowed, f"{where}'s {name}")
+            check_settings(value, allowed, f"{where}'s {name}")
         elif not (allowed is ... or value is None or value in allowed):
             raise ModelError(f"{name}={value!r} in {where} is not supported; give the model without it")
 
@@ -97,18 +97,15 @@ def _misplaced(index: int, kind: str) -> ModelError:
 
 def read(source: Checkpoint, tokenizer: Any) -> Any:
     """The SentenceTransformer of a folder, once every setting in its files is known."""
-    from sentence_transformers import SentenceTransformer
-
-    from lissom.models.from_transformers import quiet
     from lissom.models.processors import has_tokenizer
 
     place = source.place
-    _check_settings(place.read(SENTENCE_SETTINGS), _MODEL, SENTENCE_SETTINGS)
+    check_settings(place.read(SENTENCE_SETTINGS), MODEL, SENTENCE_SETTINGS)
     for index, module in enumerate(place.read(MODULES_FILE)):
         kind, own = _kind(module["type"], index), place.inside(module["path"])
         file = CONFIG_FILE if index else next(filter(own.read, TRANSFORMER_SETTINGS), TRANSFORMER_SETTINGS[0])
         settings = own.read(file, surely=kind in ("Transformer", "Pooling", "Dense"))
-        _check_settings(settings, _MODULES[kind], f"{own.subfolder}/{file}".lstrip("/"))
+        check_settings(settings, _MODULES[kind], f"{own.subfolder}/{file}".lstrip("/"))
         if kind == "Dense":
             # The library would import a class of any other name, or fall back on tanh.
             if not (activation := settings.get("activation_function", "torch.")).startswith("torch."):
@@ -116,14 +113,26 @@ def read(source: Checkpoint, tokenizer: Any) -> Any:
             own.fetch_weights()
     if not has_tokenizer(source.own) and tokenizer is None:
         raise ModelError(f"there is no tokenizer in {source.own}; give --tokenizer the base model's name")
+    return opened("SentenceTransformer", source)
+
+
+def opened(kind: str, source: Checkpoint) -> Any:
+    """As that class of the library."""
+    import sentence_transformers
+
+    from lissom.models.from_transformers import quiet
+
     source.fetch_weights()
     log = logging.getLogger("sentence_transformers")
     level = log.level
     log.setLevel(logging.ERROR)
     try:
         with quiet():
-            return SentenceTransformer(
-                str(place.folder), device="cpu", local_files_only=True, model_kwargs={"dtype": torch.float32}
+            return getattr(sentence_transformers, kind)(
+                str(source.place.folder),
+                device="cpu",
+                local_files_only=True,
+                model_kwargs={"dtype": torch.float32},
             )
     finally:
         log.setLevel(level)
@@ -160,19 +169,18 @@ def body_of(pipeline: Any) -> Any:
     """The transformers model of a SentenceTransformer, once every module and setting of that is known."""
     for index, module in enumerate(pipeline):
         kind = _kind(f"{type(module).__module__}.{type(module).__name__}", index)
-        _check_settings(module.get_config_dict(), _MODULES[kind], f"its {kind} module")
+        check_settings(module.get_config_dict(), _MODULES[kind], f"its {kind} module")
     if len(pipeline) < 2:
         raise ModelError("the model has no Pooling module, so it makes no sentence embedding; add one")
     return pipeline[0].model
 
 
-def converted(
+def preprocessing_of(
     pipeline: Any, body: Any, tokenizer: Any, prompt: str | None
-) -> tuple[SentenceModel, TextPreprocessing]:
-    """What computes `pipeline.encode` with `body` as its transformer, checked against that from raw texts."""
+) -> tuple[TextPreprocessing, int]:
+    """Gives `pipeline` the transformer `body`. Returns what it does to texts, and its stated length."""
     from lissom.models import processors
 
-    body_of(pipeline)
     first = pipeline[0]
     first.model = body
     if tokenizer is not None:
@@ -183,7 +191,15 @@ def converted(
     # The library gives every model an empty "query" and "document".
     prompts = dict(pipeline.prompts) if any(pipeline.prompts.values()) else {}
     text = replace(text, prompts=prompts, prompt=prompts.get(pipeline.default_prompt_name, ""))
-    text = text.overridden(prompt)
+    return text.overridden(prompt), length
+
+
+def converted(
+    pipeline: Any, body: Any, tokenizer: Any, prompt: str | None
+) -> tuple[SentenceModel, TextPreprocessing]:
+    """What computes `pipeline.encode` with `body` as its transformer, checked against that from raw texts."""
+    body_of(pipeline)
+    text, length = preprocessing_of(pipeline, body, tokenizer, prompt)
     # All of the prompt's tokens but the closing one.
     model = assemble(body, pipeline, len(text.prepare("")) - len(text.framing()[1]) if text.prompt else 0)
 
@@ -191,7 +207,7 @@ def converted(
     parity.check_tokens(
         text,
         lambda raw: pipeline.preprocess([raw], prompt=text.prompt),
-        first.tokenizer.all_special_tokens,
+        pipeline[0].tokenizer.all_special_tokens,
         over_long=length <= text.positions,
     )
     texts = list(parity.SHORT_TEXTS)

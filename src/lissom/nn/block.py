@@ -10,9 +10,12 @@ from torch import Tensor, nn
 
 from lissom.nn import packing, tokens, windows
 from lissom.nn.activations import ACTIVATIONS
-from lissom.nn.attending import attend
+from lissom.nn.attending import attend, logits
 from lissom.nn.patch_merging import PatchMerging
 from lissom.nn.spec import EncoderSpec, WordSpec
+
+# Of a query, the tokens whose attention ranks a document's.
+_QUERY_TOKENS = 24
 
 
 class Layout(NamedTuple):
@@ -21,6 +24,7 @@ class Layout(NamedTuple):
     sizes: Tensor | None = None  # (B, N, 1) the patches in each, once some are merged
     homes: Tensor | None = None  # (B, patches) the token that holds each patch, where the output needs it
     text: packing.Packing | None = None
+    query: Tensor | None = None  # (B, L) the places of a pair's first text, where that ranks the others
 
     @property
     def size_bias(self) -> Tensor | None:
@@ -197,14 +201,17 @@ class TextAttention(Attention):
     def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
         text = layout.text
         assert text is not None
-        query, key, value = map(self.by_head, text.unpack(self.up(x)).split(self.inner, -1))
+        projected = self.up(x)
+        query, key, value = map(self.by_head, text.unpack(projected).split(self.inner, -1))
         mask_bias = (~text.mask[:, None, None]).to(query.dtype) * packing.HIDDEN
         distances = self.distance_bias(torch.arange(text.mask.shape[1], device=x.device)[None])
         bias = mask_bias if distances is None else mask_bias + distances
         mixed = self.mix(query, key, value, bias)
         if self.layer.tokens is not None:
             scores = None
-            if self.layer.tokens:
+            if self.layer.tokens and layout.query is not None:
+                scores = self._read_by_query(projected, key, mask_bias, text, layout.query)
+            elif self.layer.tokens:
                 readers = (text.mask & (text.positions == 0) if self.class_reads else text.mask).to(
                     query.dtype
                 )
@@ -212,7 +219,20 @@ class TextAttention(Attention):
                 scores = tokens.contribution(reader, key, value, mask_bias)
             before, text = text, packing.narrowed(text, self.layer.tokens, scores)
             x = x.flatten(0, 1)[text.pack(before.slots)]
-        return self.leaving(x, self.down(text.pack(mixed))), Layout(text=text)
+        return self.leaving(x, self.down(text.pack(mixed))), layout._replace(text=text)
+
+    def _read_by_query(
+        self, projected: Tensor, key: Tensor, bias: Tensor, text: packing.Packing, query: Tensor
+    ) -> Tensor:
+        """Scores (B, L): the attention that a document's tokens draw from the query's, which come first."""
+        steps = torch.arange(_QUERY_TOKENS, device=key.device)
+        asking = steps < (query & text.mask).long().sum(1, keepdim=True)
+        readers = projected.flatten(0, 1)[text.firsts[:, None] + steps * asking.long()][..., : self.inner]
+        weights = logits(self.by_head(readers), key, bias).softmax(-1).mean(1)
+        drawn = (weights * asking[..., None].to(weights.dtype)).sum(1)
+        # A word's neighbours hold what is said about it.
+        around = nn.functional.avg_pool1d((drawn * (~query).to(drawn.dtype))[:, None], 5, 1, 2)[:, 0]
+        return torch.where(query, drawn + _QUERY_TOKENS, around)
 
 
 class Block(nn.Module):

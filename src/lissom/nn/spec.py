@@ -42,6 +42,8 @@ class WordSpec:
     vocabulary: int
     positions: int
     reach: int = 0  # if attention has a bias for each distance, the largest that has its own
+    types: bool = False  # whether the second text of a pair has a vector added
+    separator: int | None = None  # if tokens are ranked by a query's attention, the token that ends it
 
     prefix: ClassVar = 1
     patches: ClassVar = 100

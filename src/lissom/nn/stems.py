@@ -57,10 +57,18 @@ class WordStem(nn.Module):
         # Never trained: most words are not in the user's data, and must go on meaning what they did.
         self.words = nn.Parameter(torch.empty(stem.vocabulary, width), requires_grad=False)
         self.positions = nn.Parameter(torch.empty(stem.positions, width), requires_grad=False)
-        self.norm = nn.LayerNorm(width, spec.eps)
+        self.second_type = nn.Parameter(torch.empty(width), requires_grad=False) if stem.types else None
+        self.norm, self.separator = nn.LayerNorm(width, spec.eps), stem.separator
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Layout]:
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
+    ) -> tuple[Tensor, Layout]:
         """(B, L) each -> (1, T, D)."""
-        text = packing_of(attention_mask > 0)
+        text, query = packing_of(attention_mask > 0), None
         x = self.words[text.pack(input_ids)] + self.positions[text.pack(text.positions)]
-        return self.norm(x), Layout(text=text)
+        if token_type_ids is not None:
+            assert self.second_type is not None
+            x = x + text.pack(token_type_ids)[..., None].to(x.dtype) * self.second_type
+        if self.separator is not None:
+            query = (text.mask & (input_ids == self.separator)).long().cumsum(1) == 0
+        return self.norm(x), Layout(text=text, query=query)

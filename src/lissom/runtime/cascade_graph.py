@@ -16,6 +16,7 @@ _MARGINS = {
         first, second = Split<axis = 1, num_outputs = 2>(best)
         gaps = Sub(first, second)""",
     "multi-label": "gaps = Abs(logits)",
+    "regression": "negated = Neg(logits) gaps = Exp(negated)",
 }
 _CLOSE = """
         one = Constant<value_ints = [1]>()

@@ -70,6 +70,7 @@ class Manifest:
     provenance: dict[str, Any] = field(default_factory=dict)
     original: EncoderSpec | None = None  # what compute is counted against
     familiar: Familiar | None = None
+    sigmoid: bool = False  # whether `predict` gives that of the outputs
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,9 @@ def write_model(
 
     `own_weights` are for the model's own class to load, and then have the weights file to themselves.
     """
+    if isinstance(takes := model.preprocessing, TextPreprocessing) and takes.pairs == "allowed":
+        # It was made and checked on single texts.
+        model = replace(model, preprocessing=replace(takes, pairs="refused"))
     seeds, detector = probe_seeds(model.preprocessing), model.detector
     inputs, tensors = inputs_from_seeds(seeds, model.preprocessing), {"probe.seeds": seeds}
     records, graphs, files = [], [], {}
@@ -150,6 +154,7 @@ def write_model(
         provenance or {},
         model.uncut,
         Familiar(detector.limit, detector.lengths) if detector else None,
+        model.sigmoid,
     )
     thresholds = [stage.threshold or 0 for stage in model.earlier]
     files[GRAPH] = cascade_graph.joined(graphs, thresholds, model.task, detector) if thresholds else graphs[0]
@@ -176,7 +181,7 @@ def _write(folder: Path, manifest: Manifest, contents: dict[str, bytes]) -> None
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_max_length": preprocessing.max_length,
             "truncation_side": preprocessing.truncation_side,
-            "model_input_names": ["input_ids", "attention_mask"],
+            "model_input_names": preprocessing.input_names,
             "pad_token": json.loads(contents[TOKENIZER])["padding"]["pad_token"],
         }
         write_json(folder / TOKENIZER_SETTINGS, settings)
@@ -289,7 +294,9 @@ def _assembled(
     )
     model = Model(last.module, name, None, manifest.preprocessing, manifest.signature, manifest.labels)
     model = replace(model.with_module(last.module), earlier=tuple(earlier), detector=detector)
-    return Saved(replace(model, uncut=manifest.original), programs, probes, deferred)
+    return Saved(
+        replace(model, uncut=manifest.original, sigmoid=manifest.sigmoid), programs, probes, deferred
+    )
 
 
 def read_tuning(folder: Path) -> Tuning | None:

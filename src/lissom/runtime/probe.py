@@ -76,10 +76,8 @@ def inputs_from_seeds(seeds: torch.Tensor, takes: Preprocessing) -> Batch:
     """Texts of several lengths, or blotches at several scales."""
     if isinstance(takes, TextPreprocessing):
         lengths = torch.linspace(seeds.shape[1], 3, len(seeds))
-        return {
-            "input_ids": seeds,
-            "attention_mask": (torch.arange(seeds.shape[1]) < lengths[:, None]).long(),
-        }
+        mask, first = (torch.arange(seeds.shape[1]) < share * lengths[:, None] for share in (1, 0.5))
+        return dict(zip(takes.input_names, (seeds, mask.long(), (mask & ~first).long()), strict=False))
     if not isinstance(takes, ImagePreprocessing):
         return {"pixel_values": seeds}
     scales = (noise[..., : 4 << level, : 4 << level].float() / 64 - 2 for level, noise in enumerate(seeds))

@@ -5,7 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypedDict, cast
 
 import cloudpickle
 import numpy as np
@@ -15,10 +15,11 @@ from torch import Tensor
 from lissom.data.batch import Batch, batch_size
 from lissom.data.images import ImagePreprocessing
 from lissom.data.labels import Classes
+from lissom.data.pair_template import Pair
 from lissom.data.pool import Preprocessing, windows
 from lissom.data.sources import Example, source_for
 from lissom.data.texts import TextPreprocessing
-from lissom.errors import DataError, ModelError, UnreadableError
+from lissom.errors import DataError, ModelError, OptionError, UnreadableError
 from lissom.models.model import Model
 from lissom.nn import Encoder, EncoderSpec
 from lissom.results import Task
@@ -31,6 +32,7 @@ from lissom.runtime.workload import Workload
 
 # The batches of photos that a cascade reads before it answers, so that those passed on fill batches too.
 _GATHERED = 8
+_PROMPTS_KEPT = 3
 _counting = threading.Lock()
 
 
@@ -38,6 +40,11 @@ class Answer(NamedTuple):
     output: np.ndarray
     truncated: bool
     unfamiliar: bool
+
+
+class Ranked(TypedDict):
+    index: int
+    score: float
 
 
 class ServedModel:
@@ -55,6 +62,7 @@ class ServedModel:
         self.saved = saved
         # Of all that this object has answered.
         self.counts = Counter(inputs=0, escalated=0, unfamiliar=0)
+        self._by_prompt: dict[str, Preprocessing] = {}
 
     def __getstate__(self) -> bytes:
         # An anatomy holds local functions, which pickle itself refuses.
@@ -156,7 +164,8 @@ class ServedModel:
     def __call__(self, *tensors: Any, **named: Any) -> Tensor:
         """The original model's tensors -> logits or embeddings (B, ...), on the device that they came from.
 
-        They are `pixel_values` (B, C, height, width), or `input_ids` and `attention_mask` (B, L).
+        They are `pixel_values` (B, C, height, width), or `input_ids`, `attention_mask` and any
+        `token_type_ids` (B, L).
         """
         try:
             batch = self.preprocessing.arguments(*tensors, **named)
@@ -172,16 +181,17 @@ class ServedModel:
             else torch.empty(0, *self.output_shape, device=device)
         )
 
-    def predict(self, inputs: object) -> np.ndarray:
-        """Paths, PIL images, strings or any other DATA -> logits or embeddings (N, ...), in the order given.
+    def predict(self, inputs: object, *, prompt: str | None = None) -> np.ndarray:
+        """Paths, PIL images, strings, pairs or any other DATA -> outputs (N, ...), in the order given.
 
-        For a model of text, a string is a text; give a file as a `Path`.
+        For a model of text, a string is a text; give a file as a `Path`. A `prompt` is for this call alone.
         """
+        preprocessing = self._prompted(prompt)
         if isinstance(inputs, list | tuple) and not inputs:
             return np.empty((0, *self.output_shape), np.float32)
         examples = self.examples_of(inputs)
         outputs, truncated = np.empty((len(examples), *self.output_shape), np.float32), 0
-        for row, answer in enumerate(self.answer(examples)):
+        for row, answer in enumerate(self.answer(examples, preprocessing)):
             if isinstance(answer, UnreadableError):
                 raise DataError(
                     f"cannot read {examples[row].name}: {answer}; mend it or leave it out"
@@ -190,13 +200,44 @@ class ServedModel:
             truncated += answer.truncated
         if truncated:
             warnings.warn(
-                f"{truncated} input(s) were truncated: the model reads {self.preprocessing}", stacklevel=2
+                f"{truncated} input(s) were truncated: the model reads {preprocessing}", stacklevel=2
             )
-        return outputs
+        return self.activated(outputs)
 
-    def answer(self, examples: Iterable[Example]) -> Iterator[Answer | UnreadableError]:
+    def activated(self, outputs: np.ndarray) -> np.ndarray:
+        """Through a cross-encoder's activation."""
+        return torch.from_numpy(outputs).sigmoid().numpy() if self.source.sigmoid else outputs
+
+    def _prompted(self, prompt: str | None) -> Preprocessing:
+        if prompt is None:
+            return self.preprocessing
+        if prompt not in self._by_prompt:
+            # Each holds a tokenizer, which is slow to make.
+            self._by_prompt = dict([*self._by_prompt.items()][-_PROMPTS_KEPT:]) | {
+                prompt: self.source.prompted(prompt)
+            }
+        return self._by_prompt.get(prompt) or self.source.prompted(prompt)
+
+    def rank(self, query: str, documents: Iterable[str], top_k: int | None = None) -> list[Ranked]:
+        """A reranker's `index` and `score` for the `documents`, or their best `top_k`, best first."""
+        if (self.task, self.output_shape) != ("regression", (1,)) or not self.is_text:
+            raise ModelError(f"{self.source.name} does not give one score for a pair of texts; use predict()")
+        if top_k is not None and top_k < 0:
+            raise OptionError("top_k must not be negative")
+        pairs = [Pair(query, document) for document in documents]
+        if isinstance(documents, str) or not all(isinstance(text, str) for pair in pairs for text in pair):
+            raise DataError("give the query as a string, and the documents as a list of strings")
+        scores = self.predict(pairs)[:, 0]
+        return [
+            Ranked(index=int(row), score=float(scores[row]))
+            for row in np.argsort(-scores, kind="stable")[:top_k]
+        ]
+
+    def answer(
+        self, examples: Iterable[Example], preprocessing: Preprocessing | None = None
+    ) -> Iterator[Answer | UnreadableError]:
         """For each example in turn, the model's answer or why it could not be read."""
-        preprocessing, workload = self.preprocessing, self.workload
+        preprocessing, workload = preprocessing or self.preprocessing, self.workload
         size = workload.batch_size
         if isinstance(preprocessing, ImagePreprocessing):
             # No more photos are held in memory than one call takes.

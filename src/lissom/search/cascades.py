@@ -9,6 +9,7 @@ from scipy import optimize, special
 from torch import Tensor
 
 from lissom.metrics.margins import margin
+from lissom.metrics.ranking import Reranker
 from lissom.runtime.cascade import composed
 from lissom.runtime.graph import has_gates
 from lissom.search import constants
@@ -50,20 +51,22 @@ class Profile:
     ms: float
     thresholds: np.ndarray  # (T,)
     unsure: np.ndarray  # (T, N) under each
-    flips: np.ndarray  # (N,) the chance that each answer is not the original's
+    flips: np.ndarray  # (N,) the chance that each answer is not the original's, or what it costs a ranking
     candidate: Candidate | None = None
 
     @classmethod
     def of(
         cls, state: SearchState, outputs: Tensor, ms: float, candidate: Candidate | None = None
     ) -> "Profile":
-        margins, flipped = (
-            margin(state.job.original.task, outputs).numpy(),
-            _flipped(state, outputs, state.job.search.outputs),
-        )
+        job = state.job
+        margins = margin(job.original.task, outputs).numpy().clip(max=1e30)
         thresholds = np.quantile(margins, _UNSURE) * (_UNSURE > 0)
-        # Flips with a wide margin are beyond the curve, so those that were seen count too.
-        flips = (flip_chances(margins, flipped) + flipped) / 2 * (outputs is not state.job.search.outputs)
+        if isinstance(job.metric, Reranker):
+            flips = job.metric.losses_alone(outputs, job.search.truth)
+        else:
+            flipped = _flipped(state, outputs, job.search.outputs)
+            # Flips with a wide margin are beyond the curve, so those that were seen count too.
+            flips = (flip_chances(margins, flipped) + flipped) / 2 * (outputs is not job.search.outputs)
         unsure = (margins < thresholds[:, None]).astype(np.float32)
         return cls(ms, thresholds, unsure, flips.astype(np.float32), candidate)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from lissom.compress.compressor import Split
 from lissom.compress.pruning import keep_classes
 from lissom.data import splits
-from lissom.data.labels import UNLABELLED, Classes, match_labels, present
+from lissom.data.labels import UNLABELLED, Classes, match_labels, present, relevance
 from lissom.data.near_duplicates import groups_of
 from lissom.data.pool import Pool, Reader, nothing_readable
-from lissom.data.sources import Example
+from lissom.data.sources import Example, drawn, queries_of
+from lissom.data.texts import TextPreprocessing
 from lissom.errors import DataError, OptionError
 from lissom.metrics import bounds, guards
 from lissom.metrics.metric import Metric, Truth
@@ -23,7 +24,8 @@ from lissom.metrics.tasks import metric_of
 from lissom.models.adapted import OnlyOutputs, followed_by
 from lissom.models.model import Model, Stage
 from lissom.nn.encoder import Encoder
-from lissom.results import DataUse, Task, public_name
+from lissom.nn.spec import WordSpec
+from lissom.results import DataUse, Measure, public_name
 from lissom.runtime.backends import Runtime, run_pool
 from lissom.runtime.graph import body_and_head, parameter_count
 from lissom.runtime.probe import EXACT_TOLERANCE
@@ -102,6 +104,11 @@ def prepare(
     if request.keep_index and task != "embedding":
         raise OptionError("--keep-index is for embedders, and this model is not one; drop the option")
     classes, labels = match_labels(task, original.classes, [example.label for example in everything])
+    if ranks := original.ranks(queries_of(examples)):
+        labels = relevance([example.label for example in everything])
+        if isinstance(module, Encoder) and isinstance(stem := module.spec.stem, WordSpec):
+            separator = cast(TextPreprocessing, original.preprocessing).template.middle[0, 0]
+            module = module.changed(stem=replace(stem, separator=int(separator)))
     if only_classes:
         upstream = followed_by(upstream, OnlyOutputs(places := present(task, labels)))
         module = keep_classes(module, places) if isinstance(module, Encoder) else upstream
@@ -110,10 +117,10 @@ def prepare(
     module = (module.changed() if isinstance(module, Encoder) else module).to(workload.device)
 
     clock.announce("Checking the model, and timing the runtimes")
-    order = splits.draw(labels[: len(examples)], limit, seed)
-    drawn = [examples[row] for row in order]
+    order = drawn(examples, labels[: len(examples)], limit, seed)
+    chosen = [examples[row] for row in order]
     baseline = measure_baseline(
-        upstream, module, original.preprocessing, drawn, workload, clock, teacher_runtime
+        upstream, module, original.preprocessing, chosen, workload, clock, teacher_runtime
     )
     order = order[: most or baseline.inputs]
 
@@ -122,10 +129,10 @@ def prepare(
     if set_aside:
         # Read first, so that an input in both places is kept here and never trained on.
         count = min(limit or 4 * constants.HELD_OUT, max(baseline.inputs // 2, constants.MIN_INPUTS))
-        rows = len(examples) + splits.draw(labels[len(examples) :], count, seed)
+        rows = len(examples) + drawn(set_aside, labels[len(examples) :], count, seed)
         if not len(check := reader.read([everything[row] for row in rows], labels[rows])):
             raise nothing_readable(reader.unreadable)
-    if not len(pool := reader.read(drawn[: len(order)], labels[order])):
+    if not len(pool := reader.read(chosen[: len(order)], labels[order])):
         raise DataError(
             "every input is also in the data for the final check; give other inputs for one of them"
         )
@@ -135,14 +142,18 @@ def prepare(
         with torch.no_grad():
             return head(run_pool(baseline.teacher.run, pool, workload.batch_size).to(workload.device)).cpu()
 
+    def metric_for(outputs: Tensor, pool: Pool) -> Metric:
+        queries = pool.queries if ranks else None
+        return metric_of(task, outputs, pool.labels, classes.names, request.vector_measure, queries)
+
     outputs, (groups, *aside) = by_teacher(pool), groups_of(pool, *[check] if check else [])
-    sorter = metric_of(task, outputs, pool.labels, classes.names)
+    sorter = metric_for(outputs, pool)
     strata = np.where(pool.labels == UNLABELLED, -1 - sorter.strata(outputs), pool.labels)
     # Near-duplicates of the user's check are not trained on, as exact ones are not.
     scored = Split(pool, outputs, strata, groups).subset(np.flatnonzero(~np.isin(groups, aside)))
     parts: Sequence[np.ndarray] = np.arange(0), np.arange(0), np.arange(len(scored.pool))
     if check or len(pool) >= constants.MIN_INPUTS:
-        shares = _shares(scored, request, task, check is None)
+        shares = _shares(scored, request, sorter.measure, check is None)
         parts = splits.three_ways(scored.strata, *shares, seed, sorter.ease(scored.outputs), scored.groups)
     train, search, final = map(scored.subset, parts)
     exactly = _reference(baseline, head, check or final.pool, workload)
@@ -153,15 +164,16 @@ def prepare(
     )
 
     steering = scored.subset(np.union1d(parts[0], parts[1])) if len(train.pool) else final
-    metric = metric_of(task, steering.outputs, steering.pool.labels, classes.names, request.vector_measure)
-    _refuse_near_chance(metric, [steering, final] if task == "classes" else [final], len(classes))
+    metric = metric_for(steering.outputs, steering.pool)
+    if not ranks:
+        _refuse_near_chance(metric, [steering, final] if task == "classes" else [final], len(classes))
     altered, unaltered = None, search
     if task == "classes" and not check and len(search.pool) and memorisation.seems_memorised(steering):
         clock.announce("Making altered copies, since the original seems to know the data")
         strength = memorisation.strength_for(train, by_teacher, seed)
         search = memorisation.altered(search, strength, by_teacher, seed)
         altered = memorisation.altered(final, strength, exactly, seed)
-        metric = metric_of(task, search.outputs, search.pool.labels, classes.names)
+        metric = metric_for(search.outputs, search.pool)
     sizes = len(train.pool), len(search.pool), len(final.pool), len(everything)
     use = DataUse(*sizes, reader.duplicates, reader.truncated, reader.unreadable)
     return Job(
@@ -183,12 +195,12 @@ def prepare(
     )
 
 
-def _shares(data: Split, request: Request, task: Task, needs_check: bool) -> tuple[float, float]:
+def _shares(data: Split, request: Request, measure: Measure, needs_check: bool) -> tuple[float, float]:
     """Of the groups, for the search and for the final check, which gets more the tighter the budget is."""
     count, check = max(len(set(data.groups)), 1), 0.0
     if needs_check:
         by_labels = request.takes_labels and (data.pool.labels != UNLABELLED).sum() >= constants.MIN_INPUTS
-        allowed = request.allowed(task, bool(by_labels)) if request.by_quality else 100
+        allowed = request.allowed(measure, bool(by_labels)) if request.by_quality else 100
         # With these a few lost answers pass; and with three times as many, most of the budget can be used.
         needed = bounds.inputs_needed(allowed, request.confidence, lost=4 if by_labels else 2) / count
         least, usual, most = constants.CHECK_SHARES

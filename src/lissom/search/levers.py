@@ -56,7 +56,7 @@ class Levers:
     def default_minutes(self) -> float:
         return 30 if self.chosen & _OPTIONAL else 15
 
-    def for_model(self, model: Model, request: Request) -> "Levers":
+    def for_model(self, model: Model, request: Request, ranks: bool = False) -> "Levers":
         """Those that apply to this model and budget, with the strategies that use them."""
         needs, usable, strategies = dict[str, str](), set[str](), []
         for strategy in STRATEGIES:
@@ -64,9 +64,9 @@ class Levers:
                 needs |= (obstacles := strategy.obstacles(model))
                 usable |= (own := wanted - obstacles.keys())
                 strategies += [strategy] * bool(own)
-        if model.task in DECIDING and request.by_quality:
+        if (model.task in DECIDING or ranks) and request.by_quality:
             usable |= self.chosen & {CASCADE}
-        needs[CASCADE] = "a classifier, and a budget of --max-drop or --min-agreement"
+        needs[CASCADE] = "a classifier or reranker, and a budget of --max-drop or --min-agreement"
         unusable = {lever: needs[lever] for lever in ALL if lever in self.chosen - usable}
         if self.named and (refused := unusable.keys() & {CASCADE, *_OPTIONAL}):
             raise OptionError(f"--levers {min(refused)} needs {unusable[min(refused)]}; leave it out")

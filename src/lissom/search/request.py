@@ -5,11 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lissom.errors import OptionError
-from lissom.results import Measure, Task
+from lissom.results import Measure
 
 DEFAULT_DROP, DEFAULT_AGREEMENT, DEFAULT_PERPLEXITY_RISE, DEFAULT_CONFIDENCE = 1.0, 95.0, 10.0, 90.0
-# A point of these cost a pruned MiniLM 0.85 points of nDCG@10 on other articles, and e5-small-v2 under 0.1.
-DEFAULT_NEIGHBOURS = 98.5
+_DEFAULTS: dict[Measure, float] = {
+    # A point cost a pruned MiniLM 0.85 points of nDCG@10 on other articles, and e5-small-v2 under 0.1.
+    "neighbours kept": 98.5,
+    # Its gains are the original's chances of relevance, so a point is about a true one.
+    "ranking kept": 99,
+}
 
 
 @dataclass(frozen=True)
@@ -62,9 +66,8 @@ class Request:
         """An embedder's, without labels."""
         return "recall" if self.keep_index else "neighbours kept" if self.min_agreement is None else "cosine"
 
-    def allowed(self, task: Task, by_labels: bool) -> float:
-        """The points that may be lost."""
+    def allowed(self, measure: Measure, by_labels: bool) -> float:
+        """The points that may be lost, by a metric that has this `measure` without labels."""
         if by_labels:
             return DEFAULT_DROP if self.max_drop is None else self.max_drop
-        by_neighbours = task == "embedding" and self.vector_measure == "neighbours kept"
-        return 100 - (self.min_agreement or (DEFAULT_NEIGHBOURS if by_neighbours else DEFAULT_AGREEMENT))
+        return 100 - (self.min_agreement or _DEFAULTS.get(measure, DEFAULT_AGREEMENT))

@@ -40,16 +40,16 @@ class StageBudget(Budget):
 
     @classmethod
     def of(cls, request: Request, job: Job, cascades: bool) -> "StageBudget":
-        check, metric, task = job.check, job.metric, job.original.task
+        check, metric = job.check, job.metric
         labelled = check.pool.labels != UNLABELLED
         by_labels = request.takes_labels and labelled.sum() >= max(
             2, min(constants.MIN_INPUTS / 4, len(labelled))
         )
         if request.max_drop is not None and not by_labels:
             raise OptionError(
-                "--max-drop needs labels and a classifier or embedder to match; use --min-agreement"
+                "--max-drop needs labels and a classifier, embedder or reranker to match; use --min-agreement"
             )
-        allowed = request.allowed(task, by_labels)
+        allowed = request.allowed(metric.measure, by_labels)
         wording = f"{metric.measure} of at least {100 - allowed:g}"
         if by_labels:
             wording = f"at most {allowed:g} point{'s' * (allowed != 1)} of {metric.labelled_measure} lost"

@@ -236,13 +236,13 @@ class StageEvaluator(Evaluator):
     def _rare_views(self) -> list[tuple[Batch, Tensor]]:
         """For each rare class, random views of its inputs in the search split, and the original's outputs."""
         job, random, found = self.job, np.random.default_rng(self.job.seed), list[tuple[Batch, Tensor]]()
-        if isinstance(job.original.preprocessing, TensorPreprocessing):
+        if isinstance(job.original.preprocessing, TensorPreprocessing) or job.original.task == "regression":
             return found
         strata, counts = np.unique(job.search.strata, return_counts=True)
         rare = (counts >= MIN_CLASS_INPUTS) & (counts < constants.RARE_INPUTS) & (counts < counts.max() / 4)
         for stratum in strata[rare][np.argsort(counts[rare])][: constants.MOST_RARE_CLASSES]:
             rows = np.resize(np.flatnonzero(job.search.strata == stratum), constants.RARE_VIEWS)
-            views = augment(job.search.pool.batch(rows), random)
+            views = augment(job.search.pool.batch(rows), job.search.pool.preprocessing, random)
             with torch.no_grad():
                 features = job.baseline.teacher.run(views).to(job.workload.device)
                 found.append((views, body_and_head(job.module)[1](features).cpu()))

@@ -114,13 +114,14 @@ def for_texts(
     weights = {
         "stem.words": _table_for(takes, own, stem["words"]),
         "stem.positions": positions,
+        "stem.second_type": stem.get("second_type", torch.zeros(spec.layers[0].width)),
         "head.0.weight": torch.zeros(outputs, spec.features),
         "head.0.bias": torch.zeros(outputs),
     }
     head = replace(
         spec.head, task=task, dense=(DenseSpec(outputs),), normalise=unit, truncate_dim=None, skip=0
     )
-    words = replace(spec.stem, vocabulary=takes.vocabulary, positions=takes.positions)
+    words = replace(spec.stem, vocabulary=takes.vocabulary, positions=takes.positions, types=True)
     return skip_unused(encoder.changed(weights, head=head, stem=words))
 
 

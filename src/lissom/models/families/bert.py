@@ -23,9 +23,9 @@ class SentenceModel(nn.Module):
         super().__init__()
         self.body, self.head = body, Head(spec, body.config.hidden_size * len(spec.pools))
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, **types: Tensor) -> Tensor:
         """(B, L) each -> (B, outputs)."""
-        x = self.body(input_ids=input_ids, attention_mask=attention_mask, return_dict=True).last_hidden_state
+        x = self.body(input_ids=input_ids, attention_mask=attention_mask, **types, return_dict=True)[0]
         positions = attention_mask.cumsum(1) - 1
         weights = (attention_mask * (positions >= self.head.spec.skip))[..., None].to(x.dtype)
         return self.head(
@@ -75,20 +75,22 @@ def _anatomy(model: nn.Module, body: Any, head: HeadSpec, dense: list[parts.Dens
     first = first_position(body)
     positions, reach = embeddings.position_embeddings.weight, _MPNET_REACH * (config.model_type == "mpnet")
     blocks, activation = _blocks(body)
-    stem = WordSpec(embeddings.word_embeddings.num_embeddings, len(positions) - first, reach)
+    types = getattr(getattr(embeddings, "token_type_embeddings", None), "weight", torch.empty(0))
+    stem = WordSpec(embeddings.word_embeddings.num_embeddings, len(positions) - first, reach, len(types) > 1)
     spec = EncoderSpec(
         stem, parts.layer_specs(blocks), head, parts.activation_of(activation), embeddings.LayerNorm.eps
     )
 
     def others() -> dict[str, Tensor]:
         # A single text is all of the first type, so that type's vector joins the positions.
-        types = getattr(embeddings, "token_type_embeddings", None)
         weights = {
             "stem.words": embeddings.word_embeddings.weight,
-            "stem.positions": positions[first:] + (0 if types is None else types.weight[0]),
+            "stem.positions": positions[first:] + (types[0] if len(types) else 0),
             **parts.norm_weights("stem.norm", embeddings.LayerNorm),
             **parts.dense_weights(dense),
         }
+        if stem.types:
+            weights["stem.second_type"] = types[1] - types[0]
         if reach:
             table = body.encoder.relative_attention_bias(
                 body.encoder.relative_position_bucket(torch.arange(-reach, reach + 1))

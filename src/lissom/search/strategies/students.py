@@ -45,7 +45,12 @@ class Students(Strategy):
         self._parameters = job.parameters - (0 if words is None else words.numel())
         if self.budget.size or job.workload.device != "cpu":
             return
-        if words is not None and self._parameters >= constants.LEAST_TAUGHT:
+        # No pooling of words shows how two texts relate.
+        if (
+            words is not None
+            and self._parameters >= constants.LEAST_TAUGHT
+            and job.train.pool.queries is None
+        ):
             self._static()
         fitted = [one for student in self._students() for one in self._fitted(student)]
         if not (fitted := [one for one in fitted if self._may_serve(one)]):

@@ -216,7 +216,10 @@ class Decoded(Indexed):
                 pairs = zip(rows, batch["pixel_values"].split(1), strict=True)
                 views = [
                     augment(
-                        {"pixel_values": x}, np.random.default_rng([self.seed, view, row]), _SMALLEST_AREA
+                        {"pixel_values": x},
+                        reader.preprocessing,
+                        np.random.default_rng([self.seed, view, row]),
+                        _SMALLEST_AREA,
                     )
                     for row, x in pairs
                 ]

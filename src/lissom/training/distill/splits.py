@@ -15,7 +15,7 @@ from lissom.data import folders, splits
 from lissom.data.documents import DocumentPreprocessing
 from lissom.data.labels import Classes
 from lissom.data.pool import Preprocessing
-from lissom.data.sources import Source, TableOptions, source_for
+from lissom.data.sources import Source, TableOptions, drawn, queries_of, source_for
 from lissom.errors import DataError, OptionError
 from lissom.results import DataUse, Task
 from lissom.training.distill.feeds import Decoded, Feed, Indexed, Tensors
@@ -34,6 +34,10 @@ class DistillSplits:
     use: DataUse
     fingerprint: str
     notes: list[str]
+
+    @property
+    def has_pairs(self) -> bool:
+        return isinstance(self.train, Decoded) and queries_of(self.train.examples) is not None
 
 
 @dataclass(frozen=True)
@@ -96,7 +100,7 @@ class DistillReader:
             source = replace(source, whole=False)
         examples = source.read_unsettled(data)
         rows = np.sort(
-            splits.draw(splits.strata_of([example.label for example in examples]), self.limit, self.seed)
+            drawn(examples, splits.strata_of([example.label for example in examples]), self.limit, self.seed)
         )
         return Decoded.of(
             [examples[row] for row in rows], (stated, self.student or stated), self.seed, self.threads
@@ -109,15 +113,19 @@ class DistillReader:
             np.clip(2 ** round(np.log2(inputs / 120)), 32, 32 if isinstance(feed, Decoded) else 512)
         )
 
-    def _three_ways(self, inputs: int, needs_check: bool) -> tuple[np.ndarray, ...]:
-        share = _held_out(inputs) / inputs
-        return splits.three_ways(np.zeros(inputs), share, share * needs_check, self.seed)
+    def _three_ways(
+        self, inputs: int, needs_check: bool, groups: np.ndarray | None = None
+    ) -> tuple[np.ndarray, ...]:
+        count = inputs if groups is None else len(set(groups))
+        share = _held_out(count) / count
+        return splits.three_ways(np.zeros(inputs), share, share * needs_check, self.seed, groups=groups)
 
     def _of_indexed(self, feed: Indexed, check: Indexed | Fixed | None) -> DistillSplits:
         taken = set(check.contents if check else ())
         rows = np.array([row for row in feed.rows if feed.digests[row] not in taken], int)
         rows = rows[splits.draw(splits.strata_of(feed.labels[rows]), self.limit, self.seed)]
-        rest, select, held = (rows[part] for part in self._three_ways(len(rows), not check))
+        queries = queries_of([feed.examples[row] for row in rows]) if isinstance(feed, Decoded) else None
+        rest, select, held = (rows[part] for part in self._three_ways(len(rows), not check, queries))
         check = check or replace(feed, rows=np.sort(held))
         reader, found = feed.readers[0] if isinstance(feed, Decoded) else None, len(feed.labels)
         broken, truncated = (reader.unreadable, reader.truncated) if reader else ({}, 0)
