@@ -179,8 +179,8 @@ def test_a_cross_encoder_is_not_taken_for_an_embedder(tmp_path):
     model = st.CrossEncoder(str(saved(toys.upstream("bert"), tmp_path / "body")), device="cpu")
     model.save(str(tmp_path / "model"), create_model_card=False)
     for source in (model, tmp_path / "model"):
-        with pytest.raises(lissom.ModelError, match="CrossEncoder"):
-            lissom.load(source)
+        pairs = [("w1 w2", "w3 w4 w5"), ("w6", "w7")]
+        np.testing.assert_allclose(lissom.load(source).predict(pairs), model.predict(pairs), atol=1e-3)
 
 
 @torch.no_grad()

@@ -138,7 +138,10 @@ class TextPreprocessing:
         """
         if isinstance(item, Pair):
             texts = [_valid(self._completed(item.first)), _valid(self._limited(item.second))]
-            first, second = self._uncut_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+            # A batch of two would use the tokenizer's own threads, which a fork's child does not have.
+            (first,), (second,) = (
+                self._uncut_tokenizer.encode_batch_fast([text], add_special_tokens=False) for text in texts
+            )
             return self.template.joined(
                 first.ids, second.ids, self.max_length, self.truncation_side == "left"
             )
