@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+import tokenizers
 import torch
 import toys
 import transformers as hf
@@ -17,7 +18,7 @@ from lissom.compress import pruning
 from lissom.compress.token_reduction import Schedule, methods, reduce_tokens
 from lissom.data.augment import augment
 from lissom.data.near_duplicates import groups_of
-from lissom.data.pair_template import Pair
+from lissom.data.pair_template import Pair, PairTemplate
 from lissom.data.pool import Pool
 from lissom.metrics.metric import Truth
 from lissom.metrics.ranking import Reranker, ndcg
@@ -90,6 +91,14 @@ def test_a_cross_encoder_keeps_its_activation_and_length(activation, reranker, t
             {"index": one["corpus_id"], "score": pytest.approx(one["score"], abs=1e-4)}
             for one in theirs.rank("w1 w2", documents, top_k=3)
         ]
+
+
+def test_a_template_is_found_for_a_tokenizer_that_drops_latin_letters():
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"日": 0}, []))
+    tokenizer.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
+    joined = PairTemplate.of(tokenizer).joined([0], [0, 0], 9, False)
+    encoding = tokenizer.encode("日", "日日")
+    assert joined.T.tolist() == [encoding.ids, encoding.type_ids]
 
 
 def test_an_unknown_activation_is_refused(reranker):

@@ -1,6 +1,7 @@
 """How a tokenizer makes one input of two texts."""
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -34,11 +35,12 @@ class PairTemplate:
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "PairTemplate":
         """The `tokenizer` must neither pad nor truncate."""
-        encoding = tokenizer.encode("a", "a")
-        rows, own = (
-            np.stack([encoding.ids, encoding.type_ids], 1),
-            len(tokenizer.encode("a", None, False, False)),
+        # A tokenizer for another script, with no unknown token, may drop a letter.
+        text = next(
+            one for one in chain("a", tokenizer.get_vocab()) if tokenizer.encode(one, None, False, False)
         )
+        encoding, own = tokenizer.encode(text, text), len(tokenizer.encode(text, None, False, False))
+        rows = np.stack([encoding.ids, encoding.type_ids], 1)
         places = np.flatnonzero(np.array(encoding.special_tokens_mask) == 0)
         first, second = places[0], places[own]
         parts = rows[:first], rows[first + own : second], rows[second + own :]
