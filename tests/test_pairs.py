@@ -232,7 +232,7 @@ def test_a_search_a_student_and_an_inspection_take_pairs(reranker, tmp_path):
     student = saved(hf.BertForSequenceClassification(config), tmp_path / "student")
     taught = lissom.distill(reranker, student, table, epochs=1, **QUIET)
     with torch.no_grad():
-        expected = taught.student.eval()(**tensors(reranker)).logits
+        expected = taught.student.eval()(**tensors(reranker))
     np.testing.assert_allclose(taught.model.predict(PAIRS), expected, atol=0.02)
     assert len(lissom.inspect(reranker, table[:20], **QUIET).heads) == 16
 

@@ -86,7 +86,9 @@ def test_a_classifier_equals_upstream_and_counts_what_it_truncates(tmp_path):
         np.testing.assert_allclose(model.predict(TEXTS), upstream(**tensors).logits.detach(), atol=2e-5)
     torch.testing.assert_close(model(**tensors), upstream(**tensors).logits)
     with pytest.raises(lissom.DataError, match="pair of texts"):
-        model(**toys.tokenizer()(["w1"], ["w2"], return_tensors="pt"))
+        lissom.load(upstream.bert, tokenizer=toys.tokenizer())(
+            **toys.tokenizer()(["w1"], ["w2"], return_tensors="pt")
+        )
 
 
 def test_a_missing_tokenizer_is_not_made_up(tmp_path):
