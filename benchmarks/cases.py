@@ -38,9 +38,9 @@ class Case:
     model: str
     train: str
     options: tuple[str, ...]
-    task: Callable[["Case", Path], Task]
+    task: Callable[[Case, Path], Task]
     # Makes a model and its data in a folder, and gives the case that names them.
-    prepared: Callable[["Case", Path, Path], "Case"] = lambda case, data, place: case
+    prepared: Callable[[Case, Path, Path], Case] = lambda case, data, place: case
 
 
 class Pixels(torch.nn.Module):

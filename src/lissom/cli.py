@@ -78,7 +78,7 @@ def _keywords(context: typer.Context) -> Iterator[dict[str, Any]]:
         for name in given.keys() & {"mean", "std"}:
             given[name] = _numbers(name, given[name])
         yield given
-    except (typer.Exit, BrokenPipeError):
+    except typer.Exit, BrokenPipeError:
         raise
     except Exception as error:
         if debug:

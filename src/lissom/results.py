@@ -217,7 +217,7 @@ class Summary:
 
     model: str
     revision: str | None
-    quality: "Quality | Perplexity"
+    quality: Quality | Perplexity
     preprocessing: str
     data: DataUse
     notes: list[str]

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 class DistillResult:
     """`student` is the trained module. All else is a `ModelResult`'s, made when it is first asked for."""
 
-    def __init__(self, student: nn.Module, finish: Callable[[], "ModelResult"]) -> None:
+    def __init__(self, student: nn.Module, finish: Callable[[], ModelResult]) -> None:
         self.student, self._finish = student, cache(finish)
 
     def __getattr__(self, name: str) -> Any:
@@ -152,7 +152,7 @@ def distill(
             trained = replace(trained, student=copy.deepcopy(own))
             student.to(home)
 
-        def finish() -> "ModelResult":
+        def finish() -> ModelResult:
             # The exporter, runtimes and charts take seconds to import.
             from lissom.api.result import in_new_folder
             from lissom.api.student import packaged

@@ -34,7 +34,7 @@ class LanguageOptions:
         fast = has_fast_bf16(device) if stored == torch.bfloat16 else device != "cpu"
         return stored if fast and stored in DTYPES.values() else torch.float32
 
-    def documents(self, language: "LanguageModel", overrides: Overrides) -> DocumentPreprocessing:
+    def documents(self, language: LanguageModel, overrides: Overrides) -> DocumentPreprocessing:
         refuse_given("a language model", labels=overrides.labels, output=overrides.output)
         return overrides.of_preprocessing(
             language.preprocessing(not self.no_special_tokens, self.chat_template)

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from lissom.data.images import ImagePreprocessing
 from lissom.data.pool import Preprocessing
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from lissom.models.loading import Loader
 
 PathLike = str | os.PathLike[str]
-Own = TypeVar("Own", bound=Preprocessing)
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Overrides:
     max_length: int | None = None
 
     @classmethod
-    def of(cls, options: dict[str, Any]) -> "Overrides":
+    def of(cls, options: dict[str, Any]) -> Overrides:
         if unknown := options.keys() - cls.__dataclass_fields__.keys():
             raise OptionError(f"there is no option {min(unknown)!r}; check its spelling")
         return cls(**options)
@@ -63,7 +62,7 @@ class Overrides:
                     "drop it, or give it with the original model"
                 )
 
-    def of_preprocessing(self, preprocessing: Own) -> Own:
+    def of_preprocessing[Own: Preprocessing](self, preprocessing: Own) -> Own:
         is_text = isinstance(preprocessing, TextPreprocessing)
         photo = {name: getattr(self, name) for name in ("mean", "std", "resize", "fit", "interpolation")}
         text = {name: getattr(self, name) for name in ("prompt", "max_length")}
@@ -74,7 +73,7 @@ class Overrides:
             )
         return preprocessing.overridden(**own)  # type: ignore[return-value]
 
-    def loader(self, any_head: bool = False) -> "Loader":
+    def loader(self, any_head: bool = False) -> Loader:
         from lissom.models.loading import Loader  # slow to import, and a slimmed model does not need it
 
         return Loader(self.revision, self.arch, self.tokenizer, self.prompt, any_head, self.weights_key)
@@ -122,10 +121,10 @@ class Overrides:
 
 class LoadedModel(ServedModel):
     @classmethod
-    def of(cls, model: ServedModel) -> "LoadedModel":
+    def of(cls, model: ServedModel) -> LoadedModel:
         return cls(model.source, model.runner, model.engine, model.workload, model.saved)
 
-    def decisions(self, inputs: object) -> "Decisions":
+    def decisions(self, inputs: object) -> Decisions:
         """What a slimmed model uses of each layer for each of `inputs`, which are as for `predict`."""
         from lissom.api.decisions import Decisions
 
@@ -154,7 +153,7 @@ def is_lissoms(model: object) -> bool:
     return isinstance(model, ServedModel) or _saved_folder(model) is not None
 
 
-def find_language_model(model: object, overrides: Overrides) -> "LanguageModel | None":
+def find_language_model(model: object, overrides: Overrides) -> LanguageModel | None:
     return None if is_lissoms(model) else overrides.loader().language_model(model)
 
 
@@ -256,7 +255,7 @@ def tune(
     batch_size: int | None = None,
     device: str | None = None,
     threads: int | None = None,
-) -> "pd.DataFrame":
+) -> pd.DataFrame:
     """Picks the runtime again on this machine, and records it. Returns a row for each, the fastest first."""
     import pandas as pd
 

@@ -43,7 +43,7 @@ class Inputs:
     data: tuple[Path, ...] = ()
 
     @classmethod
-    def of(cls, models: Iterable[object], data: Collection[object]) -> "Inputs":
+    def of(cls, models: Iterable[object], data: Collection[object]) -> Inputs:
         return cls(tuple(_paths([*models, *filter(hub.is_hub, data)])), tuple(_paths(data)))
 
     def refuse_replacing(self, target: Path) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from lissom.api.load import PathLike
 from lissom.api.outputs import Inputs, checked_folder, report_beside
@@ -116,10 +116,7 @@ class ModelResult(Result):
         return target
 
 
-Made = TypeVar("Made", bound=Result)
-
-
-def in_new_folder(make: Callable[[Path], Made], target: Path | None) -> Made:
+def in_new_folder[Made: Result](make: Callable[[Path], Made], target: Path | None) -> Made:
     """Has `make` fill a temporary folder; one beside the `target`, if the usual place has no room."""
     parents = [None, *([target.resolve().parent] if target else [])]
     for parent in parents:

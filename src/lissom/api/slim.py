@@ -121,7 +121,7 @@ def slim(
     options = asdict(request) | asdict(workload) | {"only_classes": only_classes, "no_labels": no_labels}
     options |= {"limit": limit, "minutes": minutes, "levers": sorted(allowed.chosen)}
 
-    def search_decoder(language: "LanguageModel") -> Finish:
+    def search_decoder(language: LanguageModel) -> Finish:
         unfit = {
             "min_agreement": min_agreement,
             "protect": protected,

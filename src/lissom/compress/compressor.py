@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -24,7 +24,6 @@ from lissom.runtime.graph import body_and_head
 from lissom.runtime.workload import Workload, has_fast_bf16, return_free_memory
 from lissom.training.processes import ONE_PROCESS, ProcessGroup
 
-Value = TypeVar("Value")
 Stop = Callable[[int], bool]  # given the training steps so far, whether to end here
 # Sample sizes are for photos of this many tokens, in a model of this width.
 _USUAL_TOKENS, _USUAL_WIDTH = 200, 384
@@ -41,10 +40,10 @@ class Split:
     def truth(self) -> Truth:
         return Truth(self.outputs, self.pool.labels, self.groups, self.pool.queries)
 
-    def subset(self, rows: np.ndarray) -> "Split":
+    def subset(self, rows: np.ndarray) -> Split:
         return Split(self.pool.subset(rows), self.outputs[rows], self.strata[rows], self.groups[rows])
 
-    def sample(self, inputs: int | None, seed: int) -> "Split":
+    def sample(self, inputs: int | None, seed: int) -> Split:
         """A stratified one, so ordered that every prefix is stratified too."""
         return self.subset(splits.draw(self.strata, inputs, seed))
 
@@ -62,7 +61,7 @@ class Teacher:
 class Step(ABC):
     """One change to a model. A plan stores its class's name and its fields, and replays it from those."""
 
-    kinds: ClassVar[dict[str, type["Step"]]] = {}
+    kinds: ClassVar[dict[str, type[Step]]] = {}
     cuts: ClassVar[bool] = True  # whether it does more than round, or leave out what changes no output
     calibrates: ClassVar[bool] = True  # whether it reads training inputs
     replaces: ClassVar[bool] = False  # whether it puts a student in the original's place
@@ -75,7 +74,7 @@ class Step(ABC):
         return isinstance(module, Encoder)
 
     @abstractmethod
-    def apply(self, compressor: "Compressor", module: Any) -> nn.Module: ...
+    def apply(self, compressor: Compressor, module: Any) -> nn.Module: ...
 
     def describe(self) -> str:
         """What it did, for a model that has no spec to compare with the original's."""
@@ -93,10 +92,10 @@ class TrainingStep(Step):
         return super().fits(module) and 0 <= self.taken <= self.steps
 
     @abstractmethod
-    def train(self, compressor: "Compressor", module: Any, views: int, stop: Stop) -> tuple[nn.Module, int]:
+    def train(self, compressor: Compressor, module: Any, views: int, stop: Stop) -> tuple[nn.Module, int]:
         """A trained copy, and the steps taken. Each number of `views` seeds other random views."""
 
-    def apply(self, compressor: "Compressor", module: Any) -> nn.Module:
+    def apply(self, compressor: Compressor, module: Any) -> nn.Module:
         raise TypeError("a training step is applied by Compressor.train")
 
 
@@ -170,7 +169,7 @@ class Compressor:
         module, taken = step.train(self, parent.module, views, stop)
         return Compressed(module, (*parent.steps, replace(step, taken=taken)))
 
-    def cached(self, module: nn.Module, key: Hashable, make: Callable[[], Value]) -> Value:
+    def cached[Value](self, module: nn.Module, key: Hashable, make: Callable[[], Value]) -> Value:
         """What `make` gives, kept for as long as the module lasts."""
         if key not in (own := self._cache.setdefault(module, {})):
             own[key] = make()

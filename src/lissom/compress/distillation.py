@@ -64,10 +64,10 @@ class Distiller:
         self._batch_size, self._seed, self._processes = batch_size, seed, processes
 
     @classmethod
-    def of(cls, compressor: Compressor) -> "Distiller":
+    def of(cls, compressor: Compressor) -> Distiller:
         """The compressor's only one. Each other process gets one like it."""
 
-        def start() -> "Distiller":
+        def start() -> Distiller:
             teacher, train, processes = compressor.teacher, compressor.train_split, compressor.processes
             weights = splits.balanced_weights(train.strata)
             shared = train.pool, weights, compressor.metric, compressor.training_batch, compressor.seed

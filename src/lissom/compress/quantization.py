@@ -29,11 +29,11 @@ class Range:
     rows: int
 
     @classmethod
-    def of(cls, x: Tensor) -> "Range":
+    def of(cls, x: Tensor) -> Range:
         x = x.flatten(0, -2)
         return cls(x.amin(0).float(), x.amax(0).float(), x.sum(0, dtype=torch.float32), len(x))
 
-    def __or__(self, other: "Range") -> "Range":
+    def __or__(self, other: Range) -> Range:
         low, high = self.low.minimum(other.low), self.high.maximum(other.high)
         return Range(low, high, self.total + other.total, self.rows + other.rows)
 

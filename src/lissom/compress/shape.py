@@ -26,7 +26,7 @@ class Shape:
     patch: tuple[int, int] | None = None  # if the grid covers only the middle of the image
 
     @classmethod
-    def of(cls, spec: EncoderSpec) -> "Shape":
+    def of(cls, spec: EncoderSpec) -> Shape:
         stem = spec.stem
         return cls(
             stem.grid, spec.layers, stem.patch if isinstance(stem, PatchSpec) and middle_seen(stem) else None
@@ -35,7 +35,7 @@ class Shape:
     def applied_to(self, spec: EncoderSpec) -> EncoderSpec:
         return replace(spec, stem=stem_with_grid(spec.stem, self.grid, self.patch), layers=self.layers)
 
-    def fits_in(self, other: "Shape") -> bool:
+    def fits_in(self, other: Shape) -> bool:
         """Whether a model of the other shape can be cut to this one."""
         own, theirs = pruning.widths(self.layers), pruning.widths(other.layers)
         narrower = own.keys() == theirs.keys() and all(0 <= own[name] <= theirs[name] for name in own)

@@ -43,7 +43,7 @@ class Schedule:
             return tuple(replace(layer, pooled=index == place) for index, layer in enumerate(spec.layers))
         own = [leaving - spec.stem.prefix for _, leaving in spec.flow]
         return with_counts(
-            spec, [*map(min, own, self.counts(spec.stem.patches, depth))], self.method == "merge"
+            spec, [*map(min, own, self.counts(spec.stem.patches, depth), strict=True)], self.method == "merge"
         )
 
 

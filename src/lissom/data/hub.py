@@ -32,7 +32,7 @@ class HubData:
     label: str | None = None
 
     @classmethod
-    def of(cls, data: str) -> "HubData":
+    def of(cls, data: str) -> HubData:
         name, *options = data.removeprefix(PREFIX).split(",")
         given = {key.strip(): value.strip() for key, _, value in (one.partition("=") for one in options)}
         known = [field.name for field in fields(cls)[1:]]

@@ -48,7 +48,7 @@ def is_missing(cell: Any) -> bool:
     return is_null or (isinstance(cell, float | np.floating) and bool(np.isnan(cell)))
 
 
-def label_of(cell: Any, names: list[str] | None = None, classes: "Classes | None" = None) -> Label:
+def label_of(cell: Any, names: list[str] | None = None, classes: Classes | None = None) -> Label:
     """A cell as a label, the same for 1, 1.0 and "1". `names` are what the data set's indices mean."""
     cell = cell.tolist() if hasattr(cell, "tolist") else cell
     if is_missing(cell):
@@ -220,7 +220,7 @@ class Classes:
         places = {label: self.find(label) for label in dict.fromkeys(labels) if label is not None}
         return np.array([UNLABELLED if label is None else places[label] for label in labels], np.int64)
 
-    def places_in(self, other: "Classes") -> np.ndarray:
+    def places_in(self, other: Classes) -> np.ndarray:
         """The output of `other` for each of these classes, with -1 where it has no such class."""
         by_id = self.wordnet and other.wordnet
         own, theirs = (

@@ -33,7 +33,7 @@ class PairTemplate:
     types: tuple[int, int]  # of each text's own tokens
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer) -> "PairTemplate":
+    def of(cls, tokenizer: Tokenizer) -> PairTemplate:
         """The `tokenizer` must neither pad nor truncate."""
         # A tokenizer for another script, with no unknown token, may drop a letter.
         text = next(

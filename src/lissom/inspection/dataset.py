@@ -32,7 +32,7 @@ class Dataset:
     order: np.ndarray  # the rows that are read, so ordered that every prefix is an even sample
 
     @classmethod
-    def drawn(cls, name: str, examples: list[Example], limit: int | None, seed: int) -> "Dataset":
+    def drawn(cls, name: str, examples: list[Example], limit: int | None, seed: int) -> Dataset:
         strata = splits.strata_of(example.label for example in examples)
         return cls(name, examples, splits.draw(strata, limit, seed))
 
@@ -47,7 +47,7 @@ class Observation:
     tokens: int = 0
     truncated: int = 0
 
-    def merged(self, processes: ProcessGroup) -> "Observation":
+    def merged(self, processes: ProcessGroup) -> Observation:
         """With what the other processes saw. The data set stays behind, since it may not pickle."""
         whole = Observation(self.dataset, Routes(self.routes.tested))
         for part in processes.gather(replace(self, dataset=Dataset("", [], np.arange(0)))):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -14,8 +13,6 @@ from lissom.inspection.attention import EVERY, Attention, observing
 from lissom.inspection.patch_geometry import PatchGeometry, extent
 from lissom.inspection.subject import Subject
 from lissom.nn import PatchSpec
-
-Kept = TypeVar("Kept")
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,7 @@ class LayerMaps:
 
 
 @dataclass(frozen=True)
-class Maps(Generic[Kept]):
+class Maps[Kept]:
     layers: dict[int, Kept]
     rollout: np.ndarray  # (T, T) for a text, (rows, columns) for an image
     tokens: list[str] | None = None
@@ -44,7 +41,7 @@ def _mixing(weights: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def text_maps(
+def text_maps[Kept](
     subject: Subject, batch: Batch, tokens: list[str], keep: Callable[[int, LayerMaps], Kept | None]
 ) -> Maps[Kept]:
     """`keep` says what to hold of each layer, since all of a long text's weights take gigabytes."""
@@ -65,7 +62,7 @@ def text_maps(
 
 
 @torch.no_grad()
-def image_maps(
+def image_maps[Kept](
     subject: Subject, batch: Batch, picture: Image.Image, keep: Callable[[int, LayerMaps], Kept | None]
 ) -> Maps[Kept]:
     spec, layers, mixings = subject.spec, {}, []

@@ -28,7 +28,7 @@ class PatchGeometry:
     places: Tensor  # (G, S) each patch's place in the flattened grid
 
     @classmethod
-    def of(cls, spec: EncoderSpec, layer: int, class_token: bool, device: torch.device) -> "PatchGeometry":
+    def of(cls, spec: EncoderSpec, layer: int, class_token: bool, device: torch.device) -> PatchGeometry:
         stem, (rows, columns) = spec.stem, spec.grids[layer]
         assert isinstance(stem, PatchSpec)
         places = torch.arange(rows * columns, device=device)[None]

@@ -35,7 +35,7 @@ class Routes:
             if row in self.tested:
                 self.documents.setdefault(row, {})[layer] = counts.copy()
 
-    def merge(self, other: "Routes") -> None:
+    def merge(self, other: Routes) -> None:
         self.tally.merge(other.tally)
         self.documents |= other.documents
 

@@ -37,14 +37,14 @@ class Subject:
     mixtures: dict[int, Mixture] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, model: Model) -> "Subject":
+    def of(cls, model: Model) -> Subject:
         if model.decoder:
             return cls._of_decoder(model.decoder, model.preprocessing)
         assert model.anatomy
         return cls._of_encoder(model.anatomy, model.preprocessing)
 
     @classmethod
-    def _of_encoder(cls, anatomy: Anatomy, preprocessing: Preprocessing) -> "Subject":
+    def _of_encoder(cls, anatomy: Anatomy, preprocessing: Preprocessing) -> Subject:
         model, layers = anatomy.model, {}
         for index in range(len(anatomy.spec.layers)):
             if sublayer := anatomy.sublayers.get(name := f"blocks.{index}.attention"):
@@ -61,7 +61,7 @@ class Subject:
         return cls(model, preprocessing, layers, outputs, outputs, anatomy.spec, anatomy.class_token)
 
     @classmethod
-    def _of_decoder(cls, decoder: Decoder, preprocessing: Preprocessing) -> "Subject":
+    def _of_decoder(cls, decoder: Decoder, preprocessing: Preprocessing) -> Subject:
         layers = {
             index: Heads(layer.attention, [*range(layer.attention.units)], layer.attention.norm, layer.window)
             for index, layer in enumerate(decoder.layers)

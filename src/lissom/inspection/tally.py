@@ -33,7 +33,7 @@ class Tally:
         best = np.lexsort((rows, -drives))[:, :DRIVERS]
         self.drivers[layer] = np.take_along_axis(drives, best, 1), np.take_along_axis(rows, best, 1)
 
-    def merge(self, other: "Tally") -> None:
+    def merge(self, other: Tally) -> None:
         for (layer, name), total in other.sums.items():
             self.add(layer, {name: total}, other.counts[layer, name])
         for layer, (drives, rows) in other.drivers.items():

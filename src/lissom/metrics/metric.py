@@ -22,7 +22,7 @@ class Truth(NamedTuple):
     queries: np.ndarray | None = None  # (N,) one number for all pairs with one first text
 
     @property
-    def unlabelled(self) -> "Truth":
+    def unlabelled(self) -> Truth:
         return self._replace(labels=None)
 
 

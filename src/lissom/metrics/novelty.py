@@ -38,7 +38,7 @@ class Detector:
     lengths: tuple[int, int] | None = None  # of texts: the fewest and the most familiar tokens
 
     @classmethod
-    def fit(cls, features: np.ndarray, held_out: np.ndarray, lengths: np.ndarray | None) -> "Detector":
+    def fit(cls, features: np.ndarray, held_out: np.ndarray, lengths: np.ndarray | None) -> Detector:
         """To `features` (N, F). The limit is set on `held_out` ones, which lie further out."""
         mean, spread = features.mean(0), features.std(0)
         # A unit that is nearly always off must not decide alone.

@@ -55,7 +55,7 @@ class Anatomy:
         """The model behind the signature of lissom's encoder."""
         return self.model if isinstance(self.model, Encoder) else Adapted(self.model, self.outputs)
 
-    def giving_tokens(self) -> "Anatomy":
+    def giving_tokens(self) -> Anatomy:
         """The same model, read at its patch features."""
         spec = self.spec
         if spec.head.task == "tokens":

@@ -36,7 +36,7 @@ class Checkpoint:
     adapter: dict[str, Any] = field(default_factory=dict)  # its configuration, if there is one
 
     @classmethod
-    def of(cls, place: Place) -> "Checkpoint":
+    def of(cls, place: Place) -> Checkpoint:
         modules = place.read(MODULES_FILE)
         if modules and (kind := place.read(SENTENCE_SETTINGS).get("model_type")) not in (
             None,
@@ -65,7 +65,7 @@ class Checkpoint:
         return cls(place, own, base, adapter)
 
     @classmethod
-    def beside_loaded(cls, place: Place) -> "Checkpoint":
+    def beside_loaded(cls, place: Place) -> Checkpoint:
         """For a model that is already loaded, and needs only what is stated beside its weights."""
         return cls(place, place, place)
 

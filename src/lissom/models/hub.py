@@ -76,7 +76,7 @@ def answers_for(repository: str, revision: str) -> bool:
     """Whether the Hub does, without the client's half a minute of retries."""
     try:
         hub.get_hf_file_metadata(hub.hf_hub_url(repository, CONFIG_FILE, revision=revision), timeout=3)
-    except (OSError, httpx2.HTTPError):
+    except OSError, httpx2.HTTPError:
         return False
     return True
 
@@ -91,7 +91,7 @@ class Place:
     subfolder: str = ""
 
     @classmethod
-    def of(cls, name: str, revision: str | None = None) -> "Place":
+    def of(cls, name: str, revision: str | None = None) -> Place:
         if (folder := Path(name).expanduser()).is_dir():
             if revision:
                 raise OptionError(f"--revision goes with a name on the Hub, and {name} is a folder")
@@ -113,7 +113,7 @@ class Place:
         return cls(folder, repository, frozenset(file.path for file in files))
 
     @classmethod
-    def of_loaded(cls, model: Any, revision: str | None = None) -> "Place | None":
+    def of_loaded(cls, model: Any, revision: str | None = None) -> Place | None:
         """Where a loaded transformers model came from, if that can be told."""
         if not (source := getattr(model, "name_or_path", "")):
             return None
@@ -156,7 +156,7 @@ class Place:
     def __str__(self) -> str:
         return f"{self.repository or self.root}/{self.subfolder}".rstrip("/")
 
-    def inside(self, subfolder: str) -> "Place":
+    def inside(self, subfolder: str) -> Place:
         return replace(self, subfolder=subfolder)
 
     def read(self, file: str, surely: bool = False) -> Any:

@@ -35,7 +35,7 @@ class LanguageModel:
     _offloaded: list[tempfile.TemporaryDirectory[str]] = field(default_factory=list)
 
     @classmethod
-    def find(cls, model: Any, revision: str | None = None, tokenizer: Any = None) -> "LanguageModel | None":
+    def find(cls, model: Any, revision: str | None = None, tokenizer: Any = None) -> LanguageModel | None:
         """None if `model` is of another kind."""
         if isinstance(model, nn.Module):
             inner = adapters.unwrapped(model := getattr(model, "_orig_mod", model))

@@ -32,7 +32,7 @@ class Signature:
     shape: tuple[int, ...] = ()  # empty until the model has been run
 
     @classmethod
-    def of(cls, spec: EncoderSpec) -> "Signature":
+    def of(cls, spec: EncoderSpec) -> Signature:
         shape = (math.prod(spec.head.grid), spec.width) if spec.head.task == "tokens" else (spec.outputs,)
         return cls(spec.head.task, shape)
 
@@ -70,16 +70,16 @@ class Model:
     notes: tuple[str, ...] = ()  # choices that the loader made, which the user should know of
     sigmoid: bool = False  # whether `predict` gives the sigmoid of its outputs, as a cross-encoder may
 
-    def with_anatomy(self, anatomy: Anatomy) -> "Model":
+    def with_anatomy(self, anatomy: Anatomy) -> Model:
         return replace(self, module=anatomy.module, anatomy=anatomy, signature=Signature.of(anatomy.spec))
 
-    def with_module(self, module: nn.Module) -> "Model":
+    def with_module(self, module: nn.Module) -> Model:
         """Another module that does the same job."""
         if isinstance(module, Encoder):
             return self.with_anatomy(of_encoder(module))
         return replace(self, module=module, anatomy=None)
 
-    def with_outputs(self, outputs: Tensor) -> "Model":
+    def with_outputs(self, outputs: Tensor) -> Model:
         """With all that it does not state taken from some of its `outputs` (B, ...)."""
         stated = self.classes or self.task != "classes"
         signature = Signature(
@@ -100,7 +100,7 @@ class Model:
             )
         return own
 
-    def for_pairs(self) -> "Model":
+    def for_pairs(self) -> Model:
         """As it is when all of its inputs are pairs of texts."""
         assert isinstance(self.preprocessing, TextPreprocessing)
         return replace(self, preprocessing=replace(self.preprocessing, pairs="expected"))

@@ -27,13 +27,13 @@ class Outline:
     experts: int
 
     @classmethod
-    def of(cls, decoder: Decoder) -> "Outline":
+    def of(cls, decoder: Decoder) -> Outline:
         layers = decoder.layers
         return cls(
             tuple(range(len(layers))), *(max(units_of(layer, unit) for layer in layers) for unit in UNITS)
         )
 
-    def describe(self, original: "Outline") -> str:
+    def describe(self, original: Outline) -> str:
         pairs: dict[str, tuple[int, int]] = {
             unit: (getattr(self, unit), getattr(original, unit)) for unit in UNITS
         }

@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import transformers
 from PIL import Image
@@ -18,8 +18,6 @@ from lissom.models.checkpoint import needs_code
 from lissom.models.families.bert import first_position
 from lissom.models.from_transformers import quiet
 from lissom.models.hub import PROCESSOR_FILES, TOKENIZER_FILES, TOKENIZER_SETTINGS, VOCABULARY_FILES, Place
-
-Text = TypeVar("Text", bound=TextPreprocessing)
 
 
 def input_shape(config: Any) -> tuple[int, int, int]:
@@ -101,7 +99,7 @@ def tokenizer_of(places: Sequence[Place], tokenizer: Any) -> Any:
     return None
 
 
-def with_tokenizer(text: Text, tokenizer: Any) -> Text:
+def with_tokenizer[Text: TextPreprocessing](text: Text, tokenizer: Any) -> Text:
     if tokenizer is None:
         return text
     if not hasattr(tokenizer, "backend_tokenizer"):

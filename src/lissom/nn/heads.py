@@ -84,7 +84,7 @@ class Head(nn.ModuleList):
 
     def __init__(self, spec: HeadSpec, features: int) -> None:
         sizes = [features, *(dense.outputs for dense in spec.dense)]
-        super().__init__(map(nn.Linear, sizes, sizes[1:]))
+        super().__init__(map(nn.Linear, sizes[:-1], sizes[1:], strict=True))
         self.spec = spec
 
     def forward(self, x: Tensor, with_hidden: bool = False) -> Tensor:

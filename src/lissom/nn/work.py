@@ -22,7 +22,7 @@ class Use(NamedTuple):
     mlp: Tensor  # 1 or 0
 
     @classmethod
-    def fixed(cls, spec: EncoderSpec, lengths: Tensor) -> "Use":
+    def fixed(cls, spec: EncoderSpec, lengths: Tensor) -> Use:
         """With no gates, for inputs of `lengths` (B,) tokens."""
         entering, leaving = torch.tensor(spec.flow).to(lengths).T[:, None].expand(-1, len(lengths), -1)
         if spec.is_text:
@@ -32,7 +32,7 @@ class Use(NamedTuple):
         return cls(entering, entering, leaving, *units.T[:, None].expand(-1, len(lengths), -1))
 
     @classmethod
-    def chosen(cls, spec: EncoderSpec, visits: Sequence[Visit]) -> "Use":
+    def chosen(cls, spec: EncoderSpec, visits: Sequence[Visit]) -> Use:
         columns = []
         for layer, visit in zip(spec.layers, visits, strict=True):
             read = visit.present.float().sum(1)

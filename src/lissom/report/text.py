@@ -37,11 +37,11 @@ def printable(text: object) -> str:
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
 
-def for_terminal(table: "pd.DataFrame") -> "pd.DataFrame":
+def for_terminal(table: pd.DataFrame) -> pd.DataFrame:
     return table.map(lambda cell: printable(cell) if isinstance(cell, str) else cell)
 
 
-def for_spreadsheet(table: "pd.DataFrame") -> "pd.DataFrame":
+def for_spreadsheet(table: pd.DataFrame) -> pd.DataFrame:
     """With an apostrophe before any text that would run as a formula."""
     return table.map(
         lambda cell: f"'{cell}" if isinstance(cell, str) and cell[:1] in tuple("=+-@\t\r") else cell

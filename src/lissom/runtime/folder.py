@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import safetensors.torch
 import torch
@@ -36,8 +36,6 @@ TOKENIZER, TOKENIZER_SETTINGS = "tokenizer.json", "tokenizer_config.json"
 PROBE = "probe.safetensors"
 _DETECTOR = ("mean", "scale", "directions")
 Kind = Literal["slimmed model", "language model", "student", "inspect"]
-
-Record = TypeVar("Record")
 
 
 @dataclass(frozen=True)
@@ -206,7 +204,7 @@ def holds_model(folder: Path) -> bool:
     return (folder / MANIFEST).is_file()
 
 
-def parse(kind: type[Record], content: object) -> Record:
+def parse[Record](kind: type[Record], content: object) -> Record:
     """Plain JSON values as a dataclass. Raises ValueError, with one line, if they do not fit."""
     try:
         return TypeAdapter(kind).validate_python(content)
@@ -303,7 +301,7 @@ def read_tuning(folder: Path) -> Tuning | None:
     """None if there is none to be had: it only saves the time of choosing again."""
     try:
         return parse(Tuning, json.loads((folder / TUNING).read_bytes()))
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
 
 

@@ -25,7 +25,7 @@ class Threaded(Protocol):
 
 _own, _registry = threading.local(), threading.Lock()
 # One for each thread, so that calls do not wait for one another.
-_locks: "WeakSet[threading.RLock]" = WeakSet()
+_locks: WeakSet[threading.RLock] = WeakSet()
 _threaded: WeakSet[Threaded] = WeakSet()
 
 

@@ -44,7 +44,7 @@ class Guarded:
                     return self._runner(batch)
                 # An output may be a view that keeps all of its part's activations.
                 return torch.cat([self._runner(part).clone() for part in parts])
-        except (LissomError, MemoryError):
+        except LissomError, MemoryError:
             raise
         except Exception as error:  # each back end has errors of its own
             if _NO_MEMORY.search(str(error)):

@@ -22,7 +22,7 @@ class Interrupts:
         self.received: int | None = None
         self._allowed, self._replaced = False, dict[int, Any]()
 
-    def __enter__(self) -> "Interrupts":
+    def __enter__(self) -> Interrupts:
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
                 if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):

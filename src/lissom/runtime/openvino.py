@@ -189,4 +189,4 @@ class Session:
                     running.callback(request.wait)
                     request.start_async(share, share_inputs=True)
         # Joining copies them, even from one request.
-        return [*map(np.concatenate, zip(*map(_written, requests, counts), strict=True))]
+        return [*map(np.concatenate, zip(*map(_written, requests, counts, strict=True), strict=True))]

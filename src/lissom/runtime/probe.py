@@ -35,7 +35,7 @@ class Probe:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, module: nn.Module, inputs: Batch, exact: bool = False) -> "Probe":
+    def of(cls, module: nn.Module, inputs: Batch, exact: bool = False) -> Probe:
         """`exact` rules out half precision."""
         device = module.device if isinstance(module, Encoder) else torch.device("cpu")
         placed, floating = {name: x.to(device) for name, x in inputs.items()}, in_float(module)

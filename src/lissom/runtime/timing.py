@@ -3,7 +3,6 @@
 import time
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,8 +13,6 @@ from lissom.results import Timing
 from lissom.runtime.backends import Runner
 from lissom.runtime.cascade import Cascade
 from lissom.runtime.workload import Workload
-
-Key = TypeVar("Key", bound=Hashable)
 
 MOST_TIMED = 512
 _TURN_SECONDS = 0.08
@@ -37,7 +34,7 @@ def quick_time(runner: Runner, batch: Batch) -> float:
     return 1000 * min(seconds) / batch_size(batch)
 
 
-def time_in_turns(
+def time_in_turns[Key: Hashable](
     runners: Mapping[Key, Runner],
     batches: Mapping[Key, Sequence[Batch]] | Sequence[Batch],
     turns: int,

@@ -25,7 +25,7 @@ class Workload:
     @classmethod
     def of(
         cls, batch_size: int | None = None, threads: int | None = None, device: str | None = None
-    ) -> "Workload":
+    ) -> Workload:
         """The workload that the user's options state; by default, CUDA where it works."""
         if batch_size is not None and not 1 <= batch_size <= MAX_BATCH_SIZE:
             raise OptionError(f"--batch-size must be from 1 to {MAX_BATCH_SIZE}")

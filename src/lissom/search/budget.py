@@ -127,7 +127,7 @@ class DecoderBudget(Budget):
     least_speedup = constants.DECODER_LEAST_SPEEDUP
 
     @classmethod
-    def of(cls, request: Request) -> "DecoderBudget":
+    def of(cls, request: Request) -> DecoderBudget:
         rise = DEFAULT_PERPLEXITY_RISE if request.max_drop is None else request.max_drop
         wording = f"perplexity at most {rise:g}% higher"
         allowed = rise if request.by_quality else None

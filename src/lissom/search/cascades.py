@@ -57,7 +57,7 @@ class Profile:
     @classmethod
     def of(
         cls, state: SearchState, outputs: Tensor, ms: float, candidate: Candidate | None = None
-    ) -> "Profile":
+    ) -> Profile:
         job = state.job
         margins = margin(job.original.task, outputs).numpy().clip(max=1e30)
         thresholds = np.quantile(margins, _UNSURE) * (_UNSURE > 0)

@@ -1,23 +1,20 @@
 """The final evaluation: a model is saved, loaded again, and measured on inputs that steered nothing."""
 
 from collections.abc import Callable, Iterable
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from lissom.errors import BudgetError
 from lissom.search.budget import Budget, Measured
 from lissom.search.evaluator import Evaluator
 
-Finalist = TypeVar("Finalist")
-Check = TypeVar("Check", bound=Measured)
 
-
-class Outcome(NamedTuple, Generic[Finalist, Check]):
+class Outcome[Finalist, Check: Measured](NamedTuple):
     finalist: Finalist
     check: Check
     failures: list[tuple[Finalist, str]]  # those before it, each with a note for the summary
 
 
-def first_passing(
+def first_passing[Finalist, Check: Measured](
     finalists: Iterable[Finalist],
     check: Callable[[Finalist], Check],
     describe: Callable[[Finalist], str],

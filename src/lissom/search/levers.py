@@ -26,7 +26,7 @@ class Levers:
     students: tuple[object, ...] | None = None  # the user's own, in place of the listed ones
 
     @classmethod
-    def of(cls, names: Sequence[str] | str | None, adaptive: bool, by_compute: bool) -> "Levers":
+    def of(cls, names: Sequence[str] | str | None, adaptive: bool, by_compute: bool) -> Levers:
         if names is None and not by_compute:
             return cls(frozenset(ALL) if adaptive else frozenset(ALL) - _OPTIONAL)
         words = ["gates"] if names is None else names.split(",") if isinstance(names, str) else names
@@ -39,7 +39,7 @@ class Levers:
             raise OptionError("escalation needs a cheaper model to go first; name a lever that makes one too")
         return cls(chosen, named=True)
 
-    def with_students(self, given: object) -> "Levers":
+    def with_students(self, given: object) -> Levers:
         """`given` is "auto", "none", or some models: a sequence, or names between commas."""
         if isinstance(given, str):
             given = [name.strip() for name in given.split(",") if name.strip()]
@@ -56,7 +56,7 @@ class Levers:
     def default_minutes(self) -> float:
         return 30 if self.chosen & _OPTIONAL else 15
 
-    def for_model(self, model: Model, request: Request, ranks: bool = False) -> "Levers":
+    def for_model(self, model: Model, request: Request, ranks: bool = False) -> Levers:
         """Those that apply to this model and budget, with the strategies that use them."""
         needs, usable, strategies = dict[str, str](), set[str](), []
         for strategy in STRATEGIES:

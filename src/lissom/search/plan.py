@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from lissom.compress.compressor import Compressed, Step, TrainingStep
 from lissom.errors import BudgetError, OptionError, first_line
@@ -12,8 +12,6 @@ from lissom.runtime import folder
 from lissom.runtime.backends import Runtime
 from lissom.search.candidate import Proposal
 from lissom.search.stage_evaluator import StageEvaluator
-
-Parsed = TypeVar("Parsed")
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Plan:
         return asdict(self) | {"stages": stages}
 
     @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "Plan":
+    def from_json(cls, content: dict[str, Any]) -> Plan:
         content = _from_rounds(content) if "rounds" in content else content
         stages = tuple(
             tuple(folder.parse(Step.kinds[step["step"]], step) for step in steps)
@@ -57,7 +55,7 @@ def _from_rounds(old: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def read_plan(path: Path, file: str, parse: Callable[[Any], Parsed]) -> Parsed:
+def read_plan[Parsed](path: Path, file: str, parse: Callable[[Any], Parsed]) -> Parsed:
     """The plan in an output folder, in the `file` of one that holds it, or in a file of its own."""
     try:
         content = json.loads((path / file if path.is_dir() else path).read_bytes())

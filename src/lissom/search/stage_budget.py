@@ -39,7 +39,7 @@ class StageBudget(Budget):
     backed: bool  # whether near-ties can be passed on to the original, so no one stage need be certified
 
     @classmethod
-    def of(cls, request: Request, job: Job, cascades: bool) -> "StageBudget":
+    def of(cls, request: Request, job: Job, cascades: bool) -> StageBudget:
         check, metric = job.check, job.metric
         labelled = check.pool.labels != UNLABELLED
         by_labels = request.takes_labels and labelled.sum() >= max(

@@ -103,7 +103,9 @@ class StageCheck:
         sweeps = {"slimmed": timing_batches(pool, workload)} if varies else {}
         times = time_in_turns(runners, timing_batches(pool, workload, turns), turns, sweeps)
         titles = "PyTorch fp32", model.engine.title(), model.runtime
-        original, on_runtime, slimmed = map(summarise, titles, times.values(), (False, False, varies))
+        original, on_runtime, slimmed = map(
+            summarise, titles, times.values(), (False, False, varies), strict=True
+        )
         calls = times["slimmed"] * workload.batch_size
         return Speed(
             batch_size=workload.batch_size,

@@ -156,7 +156,7 @@ class StageEvaluator(Evaluator):
         quality, divergence = budget.assess(outputs, split), self._divergence(outputs, split)
         used, keeps_classes = budget.used_by(outputs, split), not budget.lost_classes(quality)
         rare = tuple(runner(views).cpu() for views, _ in self._rare_views)
-        if not keeps_classes or any(map(job.metric.fades, rare, self.rare_answers)):
+        if not keeps_classes or any(map(job.metric.fades, rare, self.rare_answers, strict=True)):
             used = max(used, constants.LOST_CLASS_USE)
         ms = self._mean_milliseconds(runner) if has_gates(model.module) else self._milliseconds([runner])[0]
         speedup, size = job.baseline.upstream_ms / ms, parameter_count(model.module) / job.parameters

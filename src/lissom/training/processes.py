@@ -9,13 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-
-Value = TypeVar("Value")
 
 # The others wait while the first searches, evaluates or writes.
 _PATIENCE = timedelta(hours=12)
@@ -53,7 +51,7 @@ class ProcessGroup:
         rows = self.share(np.arange(len(weights)))
         return rows if len(rows) else np.arange(1), float(weights[rows].sum() / weights.sum())
 
-    def together(self, work: Callable[..., Value], *arguments: Any, **own: Any) -> Value:
+    def together[Value](self, work: Callable[..., Value], *arguments: Any, **own: Any) -> Value:
         """Has the processes that `serve` call `work(processes, *arguments)` too.
 
         Only the main process's call gets `own`.
@@ -74,7 +72,7 @@ class ProcessGroup:
     def dismiss(self) -> None:
         self.broadcast(b"")
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather[Value](self, value: Value) -> list[Value]:
         """Everyone's, in order of rank."""
         if not self.state:
             return [value]
@@ -82,7 +80,7 @@ class ProcessGroup:
 
         return gather_object([value])
 
-    def broadcast(self, value: Value) -> Value:
+    def broadcast[Value](self, value: Value) -> Value:
         if not self.state:
             return value
         from accelerate.utils import broadcast_object_list

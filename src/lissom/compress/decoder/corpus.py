@@ -118,7 +118,7 @@ class CachedTexts:
 
     @classmethod
     @torch.no_grad()
-    def by(cls, decoder: Decoder, batches: Iterable[Batch]) -> "CachedTexts":
+    def by(cls, decoder: Decoder, batches: Iterable[Batch]) -> CachedTexts:
         targets = cls(list(batches), TeacherCache(lambda batch: [decoder.hidden(batch)], math.inf))
         for place in range(len(targets.batches)):
             targets.part(place)
@@ -131,7 +131,7 @@ class CachedTexts:
         batch, keys = {name: x[rows] for name, x in whole.items()}, np.arange(batch_size(whole))[rows]
         return batch, real(batch, self.cache.outputs(batch, [(place, row) for row in keys])[0])
 
-    def first(self, tokens: int) -> "CachedTexts":
+    def first(self, tokens: int) -> CachedTexts:
         count = int(np.searchsorted(np.cumsum([token_count([one]) for one in self.batches]), tokens)) + 1
         return CachedTexts(self.batches[:count], self.cache)
 

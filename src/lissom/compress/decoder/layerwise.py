@@ -131,14 +131,14 @@ class LayerwisePruner:
                 hooks.enter_context(module.register_forward_pre_hook(tap))
             outputs = [call(block, state) for call, state in zip(calls, states, strict=True)]
         taps = {module: [*map(torch.cat, zip(*own, strict=True))] for module, own in seen.items()}
-        return _Run(outputs, torch.cat([*map(real, self._batches, outputs)]), taps)
+        return _Run(outputs, torch.cat([*map(real, self._batches, outputs, strict=True)]), taps)
 
     def _ranked(self, layer: Layer, index: int, unit: Unit, original: _Run) -> np.ndarray:
         """The units from the most needed to the least."""
         if unit == "heads":
             return pruning.rank(self.usage[f"{index}.heads"]).order
         if mixture := layer.mixture:
-            pieces = map(Dispatch, *(x.split(1024) for x in original.taps[mixture.experts]))
+            pieces = map(Dispatch, *(x.split(1024) for x in original.taps[mixture.experts]), strict=True)
             sizes = [by_expert(contributions(mixture, one), one.experts, mixture.count) for one in pieces]
             return torch.stack(sizes).sum(0).argsort(descending=True, stable=True).numpy(force=True)
         rows = nn.functional.pad(original.taps[_last(layer)][0].float(), (0, 1), value=1.0)

@@ -22,7 +22,7 @@ class Listed:
     def is_cached(self) -> bool:
         return hub.is_cached(self.name, self.revision)
 
-    def load(self) -> "Student":
+    def load(self) -> Student:
         """Raises ModelError at once if it is not on this machine and the Hub does not answer."""
         if not (self.is_cached or hub.answers_for(self.name, self.revision)):
             raise ModelError(f"{self.name} is not on this machine and cannot be downloaded")
@@ -68,7 +68,7 @@ class Student:
     sides: tuple[int, ...] = ()
 
     @classmethod
-    def named(cls, given: object, place: int) -> "Student":
+    def named(cls, given: object, place: int) -> Student:
         """A name, a folder or a loaded model of the user's choice."""
         if listed := next((one for one in LISTED if one.name == given), None):
             return listed.load()

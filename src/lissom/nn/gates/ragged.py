@@ -19,7 +19,7 @@ class Ragged(NamedTuple):
     homes: Tensor  # (B, N) the column that now holds each place of the input
 
     @classmethod
-    def of(cls, x: Tensor, layout: Layout) -> "Ragged":
+    def of(cls, x: Tensor, layout: Layout) -> Ragged:
         """From a stem's tokens. Every member starts in the first column, however its text was padded."""
         text = layout.text
         places = torch.arange((x if text is None else text.mask).shape[1], device=x.device)
@@ -30,7 +30,7 @@ class Ragged(NamedTuple):
         x, sizes = x.flatten(0, 1)[text.firsts[:, None] + places * filled.long()], filled.to(x.dtype)
         return cls(x, sizes, sizes, places.expand(x.shape[0], -1), text.positions)
 
-    def first(self, count: int) -> "Ragged":
+    def first(self, count: int) -> Ragged:
         x, sizes, present, origins = (part[:, :count] for part in self[:4])
         return Ragged(x, sizes, present, origins, self.homes)
 

@@ -105,7 +105,7 @@ class DecoderEvaluator(Evaluator):
             np.minimum(affordable * np.array(constants.DECODER_DATA_SHARES), limits).astype(int).tolist()
         )
         self.tokens = tokens or (train, search, check, calibration)
-        pools = [*map(first_tokens, (texts.train, texts.search, texts.check), self.tokens)]
+        pools = [*map(first_tokens, (texts.train, texts.search, texts.check), self.tokens[:3], strict=True)]
         self.use = replace(texts.use, train=len(pools[0]), search=len(pools[1]), check=len(pools[2]))
         with self.traced(f"Running the original on {sum(map(len, pools)):,} texts") as measured:
             parts = self._train, self._search, self.check = [

@@ -71,7 +71,7 @@ class SearchSpace:
     divergences: np.ndarray  # nats a token, before any distillation
 
     @classmethod
-    def priced(cls, decoder: Decoder, spare: list[int]) -> "SearchSpace":
+    def priced(cls, decoder: Decoder, spare: list[int]) -> SearchSpace:
         """With no divergences yet."""
         layers, total = decoder.layers, decoder.model.num_parameters()
         whole = np.array([sum(p.numel() for p in layer.module.parameters()) for layer in layers])
@@ -102,7 +102,7 @@ class SearchSpace:
 
     def with_divergences(
         self, pruner: LayerwisePruner, testing: CachedTexts, announce: Callable[[str], None]
-    ) -> "SearchSpace":
+    ) -> SearchSpace:
         """With each outline's divergence predicted from trials of each lever alone, on a small sample."""
         counts = np.array([(len(one.layers), one.heads, one.neurons, one.experts) for one in self.outlines])
         removed = (counts[0] - counts) / np.maximum(counts[0], 1)

@@ -77,7 +77,7 @@ class LatencyModel:
     rates: np.ndarray  # (kinds,) milliseconds for each kind of work
 
     @classmethod
-    def fit(cls, specs: list[EncoderSpec], ms: list[float]) -> "LatencyModel":
+    def fit(cls, specs: list[EncoderSpec], ms: list[float]) -> LatencyModel:
         totals = np.array([fixed + units_of(spec) @ each for spec in specs for fixed, each in [_work(spec)]])
         totals[:, -1] = [np.count_nonzero(units_of(spec)) for spec in specs]
         scale = totals.max(0) + 1e-9

@@ -66,7 +66,7 @@ def _takes(student: Model, teacher: Model, batch: Batch) -> Preprocessing:
         )
     try:
         stated.arguments(**batch)
-    except (DataError, TypeError):
+    except DataError, TypeError:
         return TensorPreprocessing.like(batch["pixel_values"])
     return stated
 
@@ -99,7 +99,7 @@ def export_student(
             if relative_error(model.runner(batch), expected) <= _TOLERANCE:
                 return Exported(model, model.runner, model.runtime, takes, [])
         reason = "its graph gives other answers, as one with branches on its data would"
-    except (OSError, OutputError):
+    except OSError, OutputError:
         raise
     except Exception as error:  # an exporter or runtime can raise anything, and the training must not be lost
         reason = first_line(error)

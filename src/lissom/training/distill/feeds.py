@@ -97,7 +97,7 @@ class Tensors(Indexed):
     tensor: Tensor
 
     @classmethod
-    def of(cls, inputs: Tensor, labels: Any, seed: int) -> "Tensors":
+    def of(cls, inputs: Tensor, labels: Any, seed: int) -> Tensors:
         if labels is not None and len(labels) != len(inputs):
             raise DataError(
                 f"there are {len(inputs)} inputs and {len(labels)} labels; give one label an input"
@@ -132,7 +132,7 @@ class Decoded(Indexed):
     @classmethod
     def of(
         cls, examples: Sequence[Example], sides: Iterable[Preprocessing], seed: int, threads: int
-    ) -> "Decoded":
+    ) -> Decoded:
         first, second = sides
         readers = [Reader(side, threads) for side in ([first] if first == second else [first, second])]
         labels = np.array([example.label for example in examples], object)
