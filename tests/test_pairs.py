@@ -237,6 +237,16 @@ def test_a_search_a_student_and_an_inspection_take_pairs(reranker, tmp_path):
     assert len(lissom.inspect(reranker, table[:20], **QUIET).heads) == 16
 
 
+def test_a_reranker_is_slimmed_by_its_labels(reranker):
+    table = candidates(120)
+    scores = upstream_logits(reranker, table.to_numpy().tolist()).view(120, 5)
+    table["label"] = 2 * (scores == scores.amax(1, keepdim=True)).flatten().long().numpy()
+    result = lissom.slim(reranker, table, max_drop=10, levers="int8", **QUIET)
+    quality = result.summary["quality"]
+    assert (quality["measure"], quality["original"]) == ("nDCG@10", 100) and quality["bound"] <= 10
+    assert {one["label"] for one in result.examples["changes"]} <= {"0", "2"}
+
+
 def test_a_prompt_is_for_one_call():
     model = lissom.load(toys.upstream("bert").bert, tokenizer=toys.tokenizer(), device="cpu")
     plain = model.predict(["w1 w2"])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from lissom.data.labels import UNLABELLED
+from lissom.metrics.ranking import Reranker
 from lissom.nn import Encoder
 from lissom.results import Change, Gain, LayerUse
 from lissom.runtime.graph import is_int8
@@ -59,7 +60,9 @@ def layers(model: nn.Module, original: nn.Module) -> list[LayerUse]:
 def changes(job: Job, outputs: Tensor) -> dict[int, Change]:
     """By row of the final check, for a model with these outputs there."""
     pool = job.check.pool
-    labels = [None if label == UNLABELLED else job.classes.names[label] for label in pool.labels]
+    # A reranker's labels are grades of relevance, which have no names.
+    name = str if isinstance(job.metric, Reranker) else job.classes.names.__getitem__
+    labels = [None if label == UNLABELLED else name(label) for label in pool.labels]
     return {
         row: Change(pool.names[row][:_NAME_LENGTH], labels[row], before, now)
         for row, before, now in job.metric.differences(outputs, job.check.outputs)

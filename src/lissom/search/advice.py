@@ -21,9 +21,10 @@ def too_few_inputs(state: SearchState) -> str | None:
     if not budget.allowed:
         return "Nothing was cut: no number of inputs shows that nothing at all is lost. Loosen the budget."
     needed = max(bounds.inputs_needed(budget.allowed, budget.confidence, 1), constants.MIN_INPUTS)
+    more = "more --minutes to read more" if job.short_of_time else f"{1.5 * needed:,.0f} or more in all"
     return (
         f"Nothing was cut: this budget takes a check of about {needed:,.0f} independent inputs, and "
-        f"this one has {budget.checked_on:,}. Give {1.5 * needed:,.0f} or more in all, or loosen the budget."
+        f"this one has {budget.checked_on:,}. Give {more}, or loosen the budget."
     )
 
 

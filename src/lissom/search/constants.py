@@ -18,6 +18,8 @@ MIN_INPUTS = 40
 # The share of the run that reading and scoring the inputs may take. Training gains little from more inputs
 # than this leaves it time for.
 DATA_SHARE = 0.25
+# Pairs may take this many times that share. It takes about 260 queries to certify a point at all.
+MORE_FOR_PAIRS = 2
 # At 3% of changed answers, this many inputs have a standard error of 0.4 points. More are better spent on
 # training, unless the budget is tight.
 HELD_OUT = 2000
@@ -58,6 +60,8 @@ RARE_INPUTS, RARE_VIEWS, MOST_RARE_CLASSES = 20, 48, 8
 
 # For certification, the final check and the report; and a share of the whole run, for the ablation.
 FINAL_UNITS, FINAL_SHARE = 3.5, 0.06
+# And what those run on each check, in passes of the original.
+CHECK_PASSES = 3.5
 # To compile the result and the original on a GPU. Each stage of DeiT-S takes 7 to 12 seconds.
 COMPILING_SECONDS = 40
 # With less, not one cut could be made and measured.

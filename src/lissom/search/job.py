@@ -1,6 +1,6 @@
 """From a model and its data to all that a search starts with."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, cast
@@ -26,7 +26,7 @@ from lissom.models.model import Model, Stage
 from lissom.nn.encoder import Encoder
 from lissom.nn.spec import WordSpec
 from lissom.results import DataUse, Measure, public_name
-from lissom.runtime.backends import Runtime, run_pool
+from lissom.runtime.backends import Runner, Runtime, run_pool
 from lissom.runtime.graph import body_and_head, parameter_count
 from lissom.runtime.probe import EXACT_TOLERANCE
 from lissom.runtime.workload import Workload, versions
@@ -55,6 +55,8 @@ class Job:
     # If the original seems to have been trained on the data: copies of the check. The search has copies too.
     altered: Split | None = None
     unaltered_search: Split | None = None
+    check_by_teacher: Tensor | None = None  # the check's outputs in the teacher's precision, if it has run
+    short_of_time: bool = False  # whether that left inputs unread
     processes: ProcessGroup = ONE_PROCESS
 
     @property
@@ -122,7 +124,8 @@ def prepare(
     baseline = measure_baseline(
         upstream, module, original.preprocessing, chosen, workload, clock, teacher_runtime
     )
-    order = order[: most or baseline.inputs]
+    affordable = most or _affordable(baseline, chosen, request)
+    order, short_of_time = order[:affordable], affordable < len(order)
 
     clock.announce(f"Running the original on {len(order):,} inputs")
     reader, check = Reader(original.preprocessing, workload.threads), None
@@ -156,12 +159,13 @@ def prepare(
         shares = _shares(scored, request, sorter.measure, check is None)
         parts = splits.three_ways(scored.strata, *shares, seed, sorter.ease(scored.outputs), scored.groups)
     train, search, final = map(scored.subset, parts)
-    exactly = _reference(baseline, head, check or final.pool, workload)
-    final = (
-        Split(check, exactly(check), check.labels, aside[0])
-        if check
-        else replace(final, outputs=exactly(final.pool))
-    )
+    runtime = _exact_runtime(baseline, head, check or final.pool, workload)
+    exactly = partial(run_pool, runtime or baseline.upstream, size=max(workload.batch_size, 8))
+    check_by_teacher = None if check else final.outputs
+    if check:
+        final = Split(check, exactly(check), check.labels, aside[0])
+    elif not (runtime and baseline.exact == baseline.teacher.runtime):
+        final = replace(final, outputs=exactly(final.pool))
 
     steering = scored.subset(np.union1d(parts[0], parts[1])) if len(train.pool) else final
     metric = metric_for(steering.outputs, steering.pool)
@@ -192,7 +196,19 @@ def prepare(
         reader.fingerprint,
         altered,
         unaltered,
+        check_by_teacher,
+        short_of_time,
     )
+
+
+def _affordable(baseline: Baseline, examples: list[Example], request: Request) -> int:
+    """How many to read. A query's rows count as one input, so pairs get more time if the check needs it."""
+    if (queries := queries_of(examples)) is None or not request.by_quality:
+        return baseline.inputs
+    allowed = request.max_drop or 100 - (request.min_agreement or 99)
+    needed = bounds.inputs_needed(allowed, request.confidence, lost=4) / constants.CHECK_SHARES[-1]
+    rows = needed * len(queries) / len(set(queries))
+    return int(np.clip(rows, baseline.inputs, constants.MORE_FOR_PAIRS * baseline.inputs))
 
 
 def _shares(data: Split, request: Request, measure: Measure, needs_check: bool) -> tuple[float, float]:
@@ -211,10 +227,8 @@ def _shares(data: Split, request: Request, measure: Measure, needs_check: bool) 
     return min(0.25, constants.HELD_OUT / count, (1 - check) / 3), check
 
 
-def _reference(
-    baseline: Baseline, head: nn.Module, check: Pool, workload: Workload
-) -> Callable[[Pool], Tensor]:
-    """Gives the original's outputs in fp32: from a runtime, if that matches it on inputs of every length."""
+def _exact_runtime(baseline: Baseline, head: nn.Module, check: Pool, workload: Workload) -> Runner | None:
+    """One that is faster than the original in PyTorch, and matches it in fp32 on inputs of every length."""
     workload = replace(workload, batch_size=max(workload.batch_size, 8))
     if (
         not isinstance(head, nn.Identity)
@@ -228,8 +242,8 @@ def _reference(
         if torch.allclose(
             run(sample), wanted := baseline.upstream(sample), 0, EXACT_TOLERANCE * float(wanted.abs().max())
         ):
-            return partial(run_pool, run, size=workload.batch_size)
-    return partial(run_pool, baseline.upstream, size=workload.batch_size)
+            return run
+    return None
 
 
 def _refuse_near_chance(metric: Metric, parts: list[Split], classes: int) -> None:

@@ -44,11 +44,12 @@ class StageEvaluator(Evaluator):
         self.steps_wanted, self.steps_afforded = 0, 0
         self._checked: dict[Candidate, list[Tensor]] = {}
         compiles = job.workload.device != "cpu" and not job.original.is_text
+        passes = constants.CHECK_PASSES * len(job.checks) - (job.check_by_teacher is not None)
         self._reserve = (
             constants.FINAL_UNITS * baseline.seconds
             + constants.FINAL_SHARE * clock.seconds
             + compiles * min(constants.COMPILING_SECONDS, 0.5 * clock.seconds)
-            + 3.5 * len(job.checks) * len(job.check.pool) * baseline.teacher_ms / 1000
+            + passes * len(job.check.pool) * baseline.teacher_ms / 1000
         )
 
     @property
@@ -168,8 +169,12 @@ class StageEvaluator(Evaluator):
         """For each of the job's checks. Only certification may ask."""
         if candidate not in self._checked:
             with self.traced("Certifying", describe_model(candidate.model, self.job.module)):
-                runner = self._start(candidate.model, candidate.runtime)
-                self._checked[candidate] = [self._run(runner, split) for split in self.job.checks]
+                job, runner = self.job, self._start(candidate.model, candidate.runtime)
+                known = job.check_by_teacher if candidate.outputs is job.search.outputs else None
+                self._checked[candidate] = [
+                    known if split is job.check and known is not None else self._run(runner, split)
+                    for split in job.checks
+                ]
         return self._checked[candidate]
 
     def detector(self, model: Compressed) -> Detector | None:
