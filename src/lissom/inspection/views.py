@@ -9,7 +9,7 @@ from lissom.data.sources import Example
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import OptionError
 from lissom.inspection.dataset import Observation
-from lissom.inspection.maps import Kept, LayerMaps, Maps, image_maps, text_maps
+from lissom.inspection.maps import LayerMaps, Maps, image_maps, text_maps
 from lissom.inspection.records import REPEATED_TOKENS
 from lissom.inspection.subject import Subject
 from lissom.inspection.text_heads import repeated_tokens
@@ -61,7 +61,9 @@ def for_viewing(text: TextPreprocessing) -> TextPreprocessing:
     return text if text.max_length <= MAX_TOKENS_SHOWN else text.overridden(max_length=MAX_TOKENS_SHOWN)
 
 
-def maps_of(subject: Subject, item: object, keep: Callable[[int, LayerMaps], Kept | None]) -> Maps[Kept]:
+def maps_of[Kept](
+    subject: Subject, item: object, keep: Callable[[int, LayerMaps], Kept | None]
+) -> Maps[Kept]:
     if isinstance(own := subject.preprocessing, ImagePreprocessing):
         prepared = own.prepare(item)
         return image_maps(subject, own.collate([prepared]), own.picture(prepared), keep)
