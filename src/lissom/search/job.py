@@ -205,7 +205,7 @@ def _affordable(baseline: Baseline, examples: list[Example], request: Request) -
     """How many to read. A query's rows count as one input, so pairs get more time if the check needs it."""
     if (queries := queries_of(examples)) is None or not request.by_quality:
         return baseline.inputs
-    allowed = request.max_drop or 100 - (request.min_agreement or 99)
+    allowed = request.allowed("ranking kept", by_labels=request.max_drop is not None)
     needed = bounds.inputs_needed(allowed, request.confidence, lost=4) / constants.CHECK_SHARES[-1]
     rows = needed * len(queries) / len(set(queries))
     return int(np.clip(rows, baseline.inputs, constants.MORE_FOR_PAIRS * baseline.inputs))
