@@ -18,7 +18,8 @@ from lissom.data.batch import unpadded
 from lissom.models import outline as outlines
 from lissom.models.families.decoder import Decoder
 from lissom.models.sharing import sharing_tensors
-from lissom.search.decoder import evaluator, space
+from lissom.results import Throughput
+from lissom.search.decoder import evaluator, space, throughput
 
 QUIET = {"quiet": True, "device": "cpu"}
 
@@ -157,12 +158,15 @@ def test_the_final_check_rejects_a_rise_in_perplexity(tmp_path):
 
 def test_a_speedup_is_timed_before_saving_casts_the_model(tmp_path, monkeypatch):
     toys.decoder("llama").bfloat16().save_pretrained(tmp_path)
-    timed, measure = [], evaluator.measure_throughput
-    monkeypatch.setattr(
-        evaluator,
-        "measure_throughput",
-        lambda own, *rest: timed.append(own[0].model.dtype) or measure(own, *rest),
-    )
+    timed = []
+
+    def by_size(decoders, *_):
+        timed.extend(one.model.dtype for one in decoders)
+        sizes = [one.model.num_parameters() for one in decoders]
+        return [Throughput(1e9 / size, 1e8 / size, size / 1e6, 4 * size) for size in sizes]
+
+    for module in (evaluator, throughput):
+        monkeypatch.setattr(module, "measure_throughput", by_size)
     options = {"tokenizer": toys.byte_tokenizer(), "precision": "fp32", "minutes": 0.4}
     result = lissom.slim(tmp_path, toys.sentences(40), speedup=1.2, **options, **QUIET)
     assert len(timed) > 1 and set(timed) == {torch.float32} and result.summary["speed"]["over_pytorch"] >= 1.2
