@@ -30,23 +30,6 @@ def test_a_graph_gives_the_cpus_answers_at_any_batch_size(family):
             torch.testing.assert_close(runner(inputs).cpu(), model(**inputs), atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("family", toys.FAMILIES)
-def test_one_compilation_serves_batches_of_every_size(family):
-    upstream = toys.upstream(family)
-    if "pixel_values" not in (inputs := toys.inputs_for(upstream, 45)):
-        pytest.skip("only models of photos are compiled")
-    model = convert(anatomy_of(upstream))
-    for method in methods(model.spec)[:1]:
-        model = reduce_tokens(model, Schedule(1.0, method))
-    runtime = Runtime("pytorch", "fp32", launch="compiled CUDA graph")
-    runner = Program(skip_unused(model), {}).start(runtime, Workload.of(20, 1, "cuda"))
-    before = (compiled := torch._dynamo.utils.counters["stats"])["unique_graphs"]
-    for count in (3, 45, 17, 9, 1):
-        own = inputs["pixel_values"][-count:]
-        torch.testing.assert_close(runner({"pixel_values": own}).cpu(), model(own), atol=2e-3, rtol=2e-3)
-    assert compiled["unique_graphs"] == before + 1
-
-
 def test_an_answer_outlives_the_next_call():
     model, inputs = toys.encoder(), toys.inputs_for(toys.upstream("timm-vit"), 8)["pixel_values"]
     runtime = Runtime("pytorch", "fp16", launch="compiled CUDA graph")

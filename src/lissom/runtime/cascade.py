@@ -20,9 +20,7 @@ DECIDING: tuple[Task, ...] = ("classes", "multi-label")
 
 
 def later_workload(workload: Workload) -> Workload:
-    """A later stage gets about an eighth of each batch. On a GPU one model serves every size."""
-    if workload.device != "cpu":
-        return workload
+    """A later stage gets about an eighth of each batch."""
     return replace(
         workload, batch_size=workload.streams * max(1, workload.batch_size // workload.streams // 8)
     )
