@@ -64,6 +64,10 @@ class Quality:
     unlabelled_bound: float | None = None  # by labels, the same bound on the measure that needs none
 
     @property
+    def heading(self) -> str:
+        return self.measure.capitalize() if self.measure.islower() else self.measure
+
+    @property
     def by_labels(self) -> bool:
         return self.measure in ("accuracy", "neighbour accuracy", "nDCG@10")
 

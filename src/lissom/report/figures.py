@@ -73,7 +73,7 @@ def token_views(
 
 def quality_against_time(summary: EncoderSummary) -> str:
     figure = Figure(figsize=(9, 3.4), layout="constrained")
-    measure = summary.quality.measure.capitalize()
+    measure = summary.quality.heading
     for axes, field, title in zip(
         figure.subplots(1, 2), ("score", "divergence"), (measure, "Divergence from the original"), strict=True
     ):
