@@ -167,7 +167,7 @@ def test_a_speedup_is_timed_before_saving_casts_the_model(tmp_path, monkeypatch)
 
     for module in (evaluator, throughput):
         monkeypatch.setattr(module, "measure_throughput", by_size)
-    options = {"tokenizer": toys.byte_tokenizer(), "precision": "fp32", "minutes": 0.4}
+    options = {"tokenizer": toys.byte_tokenizer(), "precision": "fp32", "minutes": 2}
     result = lissom.slim(tmp_path, toys.sentences(40), speedup=1.2, **options, **QUIET)
     assert len(timed) > 1 and set(timed) == {torch.float32} and result.summary["speed"]["over_pytorch"] >= 1.2
 

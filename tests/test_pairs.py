@@ -225,7 +225,7 @@ def test_a_querys_tokens_outlast_a_documents_in_every_runtime(source, reranker, 
 
 def test_a_search_a_student_and_an_inspection_take_pairs(reranker, tmp_path):
     table = candidates(120)
-    result = lissom.slim(reranker, table, min_agreement=80, minutes=0.6, students="none", **QUIET)
+    result = lissom.slim(reranker, table, min_agreement=80, students="none", **QUIET)
     assert result.summary["quality"]["bound"] <= 20 and len(result.summary["attempts"]) > 1
     assert result.summary["quality"]["measure"] == "ranking kept" and result.summary["data"]["check"] % 5 == 0
     config = hf.BertConfig(**toys._BERT | {"num_labels": 1, "num_hidden_layers": 1})

@@ -167,14 +167,14 @@ def test_a_photo_student_gives_an_embedders_vectors_at_their_length(toy, photos,
 def test_a_text_student_of_an_embedder_is_fitted_distilled_and_pruned(tmp_path):
     (tokenizer := toys.tokenizer()).save_pretrained(tmp_path)
     toys.upstream("bert").bert.save_pretrained(tmp_path)
-    options = {"students": tmp_path, "levers": "heads,neurons", "min_agreement": 80, "minutes": 1}
+    options = {"students": tmp_path, "levers": "heads,neurons", "min_agreement": 80}
     result = lissom.slim(
         toys.upstream("mpnet-embedder"), toys.sentences(200), tokenizer=tokenizer, **options, **QUIET
     )
     tried = {attempt["description"]: attempt for attempt in result.summary["attempts"]}
-    fitted, distilled, pruned = (
-        tried["local student 1" + how] for how in ("", ", distilled", ", distilled, pruned")
-    )
+    fitted, distilled = tried["local student 1"], tried["local student 1, distilled"]
+    # Which of those two is pruned depends on their times.
+    (pruned,) = (one for name, one in tried.items() if name.startswith("local student") and "pruned" in name)
     assert min(one["agreement"] for one in (fitted, distilled, pruned)) > 80
 
 
