@@ -1,9 +1,14 @@
+import inspect
 import re
 import shutil
 from pathlib import Path
 
 import pytest
 import toys
+
+import lissom
+from lissom.api.distill import DistillResult
+from lissom.api.load import LoadedModel
 
 ROOT = Path(__file__).parents[1]
 
@@ -33,3 +38,10 @@ def test_the_python_examples_run(page, toy, photos, unseen, slimmed, tmp_path, m
         for text in examples
     ]
     exec(re.sub(r'"timm/[^"]*"', "MODEL", "\n".join(examples)), given)
+
+
+def test_an_editor_can_read_every_public_signature():
+    functions = [one for name in lissom.__all__ if inspect.isfunction(one := getattr(lissom, name))]
+    assert lissom.tune in functions
+    for one in (*functions, LoadedModel.decisions, DistillResult):
+        assert inspect.signature(one).parameters

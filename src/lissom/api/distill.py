@@ -1,5 +1,8 @@
 """`distill`: train a student of the user's choice."""
 
+# So that `inspect.signature` works without the imports that only type checkers make.
+from __future__ import annotations
+
 import copy
 import time
 from collections.abc import Callable, Mapping, Sequence

@@ -1,5 +1,8 @@
 """`load` and `tune`, and opening any MODEL for the other functions."""
 
+# So that `inspect.signature` works without the imports that only type checkers make.
+from __future__ import annotations
+
 import os
 import warnings
 from collections.abc import Sequence
