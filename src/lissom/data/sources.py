@@ -300,11 +300,11 @@ class Source:
             names = [example.name for example in examples]
             is_due = self.pairs == "expected" and any(isinstance(second, str) for second in seconds)
             if is_due or pairs.are_texts(names, seconds, self.task, self.classes):
-                items = map(rows.paired, (one.fetch() for one in examples), seconds, strict=True)
-                examples, columns[rows.SECOND] = (
-                    [*map(_held, items, range(len(examples)), strict=True)],
-                    thirds,
-                )
+                examples = [
+                    _held(rows.paired(one.fetch(), second), index)
+                    for index, (one, second) in enumerate(zip(examples, seconds, strict=True))
+                ]
+                columns[rows.SECOND] = thirds
         if not any(one.pair for one in examples):
             return examples
         lacking = UnreadableError("its row lacks one of its two texts")

@@ -18,7 +18,7 @@ MIN_INPUTS = 40
 # The share of the run that reading and scoring the inputs may take. Training gains little from more inputs
 # than this leaves it time for.
 DATA_SHARE = 0.25
-# Pairs may take this many times that share. It takes about 260 queries to certify a point at all.
+# Pairs may take this many times that share. It takes 255 queries to certify a point at all.
 MORE_FOR_PAIRS = 2
 # At 3% of changed answers, this many inputs have a standard error of 0.4 points. More are better spent on
 # training, unless the budget is tight.

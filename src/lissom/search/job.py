@@ -56,7 +56,7 @@ class Job:
     altered: Split | None = None
     unaltered_search: Split | None = None
     check_by_teacher: Tensor | None = None  # the check's outputs in the teacher's precision, if it has run
-    short_of_time: bool = False  # whether that left inputs unread
+    short_of_time: bool = False  # whether some inputs were left unread, though --limit allowed them
     processes: ProcessGroup = ONE_PROCESS
 
     @property
@@ -159,12 +159,13 @@ def prepare(
         shares = _shares(scored, request, sorter.measure, check is None)
         parts = splits.three_ways(scored.strata, *shares, seed, sorter.ease(scored.outputs), scored.groups)
     train, search, final = map(scored.subset, parts)
-    runtime = _exact_runtime(baseline, head, check or final.pool, workload)
-    exactly = partial(run_pool, runtime or baseline.upstream, size=max(workload.batch_size, 8))
+    in_batches = replace(workload, batch_size=max(workload.batch_size, 8))
+    runner = _exact_runner(baseline, head, check or final.pool, in_batches)
+    exactly = partial(run_pool, runner or baseline.upstream, size=in_batches.batch_size)
     check_by_teacher = None if check else final.outputs
     if check:
         final = Split(check, exactly(check), check.labels, aside[0])
-    elif not (runtime and baseline.exact == baseline.teacher.runtime):
+    elif not (runner and baseline.exact == baseline.teacher.runtime):
         final = replace(final, outputs=exactly(final.pool))
 
     steering = scored.subset(np.union1d(parts[0], parts[1])) if len(train.pool) else final
@@ -227,9 +228,8 @@ def _shares(data: Split, request: Request, measure: Measure, needs_check: bool) 
     return min(0.25, constants.HELD_OUT / count, (1 - check) / 3), check
 
 
-def _exact_runtime(baseline: Baseline, head: nn.Module, check: Pool, workload: Workload) -> Runner | None:
+def _exact_runner(baseline: Baseline, head: nn.Module, check: Pool, workload: Workload) -> Runner | None:
     """One that is faster than the original in PyTorch, and matches it in fp32 on inputs of every length."""
-    workload = replace(workload, batch_size=max(workload.batch_size, 8))
     if (
         not isinstance(head, nn.Identity)
         and baseline.exact.backend != "pytorch"
