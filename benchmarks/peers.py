@@ -48,7 +48,13 @@ def _onnx_runtime_int8(model: torch.nn.Module, example: Arrays, cache: Path, thr
 
 def _converted(model: torch.nn.Module, example: Arrays) -> openvino.Model:
     shapes = {name: [-1, -1] if x.ndim == 2 else [-1, *x.shape[1:]] for name, x in example.items()}
-    return openvino.convert_model(model, example_input=_tensors(example), input=shapes)
+    free = {
+        name: {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(shape) if size < 0}
+        for name, shape in shapes.items()
+    }
+    # OpenVINO's own tracing needs TorchScript, which PyTorch no longer has.
+    program = torch.export.export(model, (), _tensors(example), dynamic_shapes=free)
+    return openvino.convert_model(program, input=shapes)
 
 
 def small_alone(make: Callable[[], torch.nn.Module], example: Arrays, size: int, cache: Path) -> Contender:
