@@ -73,11 +73,8 @@ def measure(name: str, data: Path, out: Path, reuse: bool) -> None:
         Truth(original, labels if by_labels else None),
     )
     outputs, sequence = sequence_of(task, first, original)
-    true = {
-        one: 100
-        * metric.losses(composed(task, [outputs[at] for at in one.stages], one.thresholds), truth).mean()
-        for one in sequence
-    }
+    answers = {one: composed(task, [outputs[at] for at in one.stages], one.thresholds) for one in sequence}
+    true = {one: 100 * metric.losses(answers[one], truth).mean() for one in sequence}
     print(
         f"{name}: {allowed:g} allowed; true losses from {min(true.values()):.2f} to {max(true.values()):.2f}"
     )
@@ -91,7 +88,7 @@ def measure(name: str, data: Path, out: Path, reuse: bool) -> None:
             groups = rows if task == "embedding" else np.arange(size)
             check = Split(Pool(None, [], [], labels[rows]), original[rows], labels[rows], groups)
             own = replace(budget, groups=size, labelled_groups=size * by_labels)
-            passed, _ = certify(sequence, lambda at, rows=rows: [outputs[at][rows]], [check], own, task)
+            passed, _ = certify(sequence, lambda one, rows=rows: [answers[one][rows]], [check], own)
             losses.append(true[passed[-1]] if passed else 0)
         over = np.mean(np.array(losses) > allowed)
         print(

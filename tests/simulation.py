@@ -77,7 +77,9 @@ def job_of(family):
     whole = Split(pool, logits, labels, np.arange(len(labels)))
     train, steering, check = (whole.subset(rows) for rows in np.arange(len(labels)).reshape(3, -1))
     teacher = Teacher(None, ONNX_RUNTIME, None)
-    baseline = Baseline(None, UPSTREAM_MS, teacher, FLOAT_MS, ONNX_RUNTIME, seconds=10, inputs=len(labels))
+    baseline = Baseline(
+        None, UPSTREAM_MS, teacher, FLOAT_MS, 1.7, ONNX_RUNTIME, seconds=10, inputs=len(labels)
+    )
     metric = metric_of("classes", logits, labels, model.classes.names)
     workload = Workload.of(device="cpu")
     return Job(
@@ -111,7 +113,7 @@ class SimulatedEvaluator(StageEvaluator):
 
     def noisy(self, spec, split, trained=True):
         cut, rounding = self.world.variance(spec, self.job.module.spec, trained)
-        cut *= self.world.on_check if split is self.job.check else 1
+        cut *= self.world.on_check if split.pool.names[0] in self.job.check.pool.names else 1
         return split.outputs + math.sqrt(cut + rounding) * self._noise[split.pool.names]
 
     def apply(self, parent, *steps):

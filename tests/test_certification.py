@@ -109,11 +109,8 @@ def test_the_true_loss_is_over_the_budget_at_most_one_time_in_ten(kind, allowed,
     task, original, outputs, labels, sequence = population(kind)
     metric, truth = budget_for(task, split_of(original, labels), allowed).metric, Truth(original)
     truth = truth._replace(labels=labels) if kind == "labelled" else truth
-    true = {
-        one: 100
-        * metric.losses(composed(task, [outputs[at] for at in one.stages], one.thresholds), truth).mean()
-        for one in sequence
-    }
+    answers = {one: composed(task, [outputs[at] for at in one.stages], one.thresholds) for one in sequence}
+    true = {one: 100 * metric.losses(answers[one], truth).mean() for one in sequence}
     assert true[sequence[0]] < allowed < true[sequence[-1]]
     # The sequence cannot end over the budget unless the first that is over it passes.
     first = next(one for one in sequence if true[one] > allowed)
@@ -123,9 +120,7 @@ def test_the_true_loss_is_over_the_budget_at_most_one_time_in_ten(kind, allowed,
         rows = random.integers(len(labels), size=inputs)
         check = split_of(original[rows], labels[rows])
         budget = budget_for(task, check, allowed)
-        failure = certify(
-            [safe, first], lambda at, rows=rows: [outputs[at][rows]], [check], budget, task
-        ).failure
+        failure = certify([safe, first], lambda one, rows=rows: [answers[one][rows]], [check], budget).failure
         reached.append(failure and failure[0])
     assert reached.count(None) <= 20 and reached.count(safe) < (160 if inputs < 1000 else 20)
 
@@ -135,7 +130,7 @@ def test_testing_stops_at_the_first_failure():
     check = split_of(original, np.full(500, -1))
     outputs, sequence = [original, -original, original], [Finalist((at,), (), 0, 0) for at in range(3)]
     certified = certify(
-        sequence, lambda at: [outputs[at]], [check], budget_for("classes", check, 5), "classes"
+        sequence, lambda one: [outputs[one.stages[0]]], [check], budget_for("classes", check, 5)
     )
     assert certified.passed == sequence[:1] and certified.failure[0] is sequence[1]
 

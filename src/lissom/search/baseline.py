@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lissom.compress.compressor import Teacher
-from lissom.data.batch import Batch
+from lissom.data.batch import Batch, rows_of
 from lissom.data.labels import UNLABELLED
 from lissom.data.pool import Pool, Preprocessing, Reader, nothing_readable
 from lissom.data.sources import Example
@@ -35,6 +35,7 @@ class Baseline:
     upstream_ms: float
     teacher: Teacher
     teacher_ms: float
+    lone_cost: float  # the teacher's time for an input alone, over that in a batch
     exact: Runtime  # the fastest in fp32
     seconds: float  # to export the original and select its runtime; later steps take time in proportion
     inputs: int  # how many the time and the memory allow
@@ -66,18 +67,22 @@ def measure_baseline(
     selection = select_backend(program, [preferred] if preferred in runtimes else runtimes, workload, probe)
     teacher = Teacher(program, selection.winner, selection.runners[selection.winner])
     turns = 12 if "input_ids" in sample else 3
-    times = time_in_turns({0: upstream, 1: teacher.run}, timing_batches(first, workload, turns), turns)
-    upstream_ms, teacher_ms = (float(np.median(ms)) for ms in times.values())
-
-    # A quarter of the inputs go through PyTorch, and another quarter through every candidate.
-    affordable = (
-        1000 * constants.DATA_SHARE * clock.seconds / (reading_ms + upstream_ms / 4 + 2.5 * teacher_ms)
-    )
-    fitting = MAX_BYTES_HELD // (first.inputs[0].nbytes + 3 * features[0].nbytes + 4 * outputs.shape[-1])
-    inputs = int(min(max(affordable, 2 * constants.MIN_INPUTS), MAX_INPUTS_HELD, fitting))
+    full = timing_batches(first, workload, turns)
+    lone = [rows_of(batch, np.arange(1)) for batch in full]
+    runners = {0: upstream, 1: teacher.run, 2: teacher.run}
+    times = time_in_turns(runners, {0: full, 1: full, 2: lone}, turns)
+    upstream_ms, teacher_ms, lone_ms = (float(np.median(ms)) for ms in times.values())
     in_fp32 = (one for one in selection.ms if one.precision == "fp32")
     exact = min(in_fp32, key=selection.ms.__getitem__, default=backends.PYTORCH)
-    return Baseline(upstream, upstream_ms, teacher, teacher_ms, exact, clock.elapsed - started, inputs)
+    exact = teacher.runtime if teacher.runtime.precision == "fp32" else exact
+
+    # Each input is scored once. About half are scored again in full precision, and by int8 and the result.
+    each = reading_ms + 2 * teacher_ms + (exact != teacher.runtime) * upstream_ms / 4
+    affordable = 1000 * constants.DATA_SHARE * clock.seconds / each
+    fitting = MAX_BYTES_HELD // (first.inputs[0].nbytes + 3 * features[0].nbytes + 4 * outputs.shape[-1])
+    inputs = int(min(max(affordable, 2 * constants.MIN_INPUTS), MAX_INPUTS_HELD, fitting))
+    lone_cost, seconds = max(lone_ms / teacher_ms, 1), clock.elapsed - started
+    return Baseline(upstream, upstream_ms, teacher, teacher_ms, lone_cost, exact, seconds, inputs)
 
 
 def _check_export(program: Program, upstream: Runner, batches: list[Batch]) -> None:

@@ -72,15 +72,17 @@ class Profile:
 
 
 class Chain:
-    """Stages in a row, with the time and the percent of changed answers at every choice of thresholds."""
+    """Stages in a row, with the time and the percent of changed answers at every choice of thresholds.
 
-    def __init__(self, stages: Sequence[Profile], batch_size: int) -> None:
+    An input that is passed on alone takes `lone_cost` times its share of a full batch.
+    """
+
+    def __init__(self, stages: Sequence[Profile], lone_cost: float) -> None:
         self.stages, count = stages, len(stages[0].flips)
         self.ms, self.changes, reached = np.zeros(1), np.zeros(1), np.ones((1, count), np.float32)
-        extra = (constants.SMALL_BATCH_COST - 1) * (batch_size > 1)
 
         def cost(share: np.ndarray, stage: Profile) -> np.ndarray:
-            return stage.ms * share * (1 + extra * (1 - share))
+            return stage.ms * share * (1 + (lone_cost - 1) * (1 - share))
 
         self.ms += stages[0].ms
         for stage, following in pairwise(stages):
@@ -131,7 +133,7 @@ class Composer:
         self._original, *self._others = profiles
 
     def _chain(self, *stages: Profile) -> Chain:
-        return Chain(stages, self._state.job.workload.batch_size)
+        return Chain(stages, self._state.job.baseline.lone_cost)
 
     def _chains(self, required: Profile | None = None) -> Iterator[Chain]:
         # One that is both slower and less faithful than another is no use as a stage.

@@ -10,11 +10,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lissom.compress.compressor import Split
-from lissom.results import Task
-from lissom.runtime.cascade import composed
 from lissom.runtime.graph import has_gates
 from lissom.search import constants
-from lissom.search.candidate import Candidate, Finalist, Proposal
+from lissom.search.candidate import Finalist, Proposal
 from lissom.search.cascades import Composer
 from lissom.search.stage_budget import StageBudget
 from lissom.search.state import CASCADE, SearchState
@@ -44,7 +42,7 @@ def choose(state: SearchState) -> Choice:
     original = Proposal((state.uncut,), exact=True)
     if not state.candidates:
         return Choice([], [original])
-    certified = certify(sequence(state), state.evaluator.check_outputs, job.checks, budget, job.original.task)
+    certified = certify(sequence(state), state.evaluator.check_answers(), job.checks, budget)
     finalists = _to_save(certified)
     return Choice(finalists, [*(one.proposal for one in finalists), original], certified)
 
@@ -83,16 +81,14 @@ def sequence(state: SearchState) -> list[Finalist]:
 
 def certify(
     finalists: Iterable[Finalist],
-    outputs_of: Callable[[Candidate], Sequence[Tensor]],
+    answers: Callable[[Finalist], Sequence[Tensor]],
     checks: Sequence[Split],
     budget: StageBudget,
-    task: Task,
 ) -> Certified:
-    """`outputs_of` gives a candidate's outputs for each of the `checks`."""
+    """`answers` gives a finalist's outputs for each of the `checks`."""
     passed: list[Finalist] = []
     for finalist in finalists:
-        each = zip(*map(outputs_of, finalist.stages), strict=True)
-        quality = budget.bounded([composed(task, own, finalist.thresholds) for own in each], checks)
+        quality = budget.bounded(answers(finalist), checks)
         if reason := budget.unproven(quality):
             return Certified(passed, (finalist, reason))
         passed += [] if budget.lost_classes(quality) else [finalist]

@@ -15,11 +15,13 @@ class RoundConfig(NamedTuple):
 
 # With fewer distinct inputs the search and the final check would get under ten each, so nothing is cut.
 MIN_INPUTS = 40
-# The share of the run that reading and scoring the inputs may take. Training gains little from more inputs
-# than this leaves it time for.
-DATA_SHARE = 0.25
+# The share of the run that reading and scoring the inputs may take, with certifying on some of them. Training
+# gains little from more inputs than this leaves it time for.
+DATA_SHARE = 0.35
+# The share of the time left that altered copies of the check may take, with certifying on both.
+ALTERED_SHARE = 0.55
 # Pairs may take this many times that share. It takes 255 queries to certify a point at all.
-MORE_FOR_PAIRS = 2
+MORE_FOR_PAIRS = 1.5
 # At 3% of changed answers, this many inputs have a standard error of 0.4 points. More are better spent on
 # training, unless the budget is tight.
 HELD_OUT = 2000
@@ -28,7 +30,7 @@ HELD_OUT = 2000
 CHECK_SHARES = (0.25, 0.4, 0.7)
 # A classifier that is right, or sure, on this percent of the data has probably been trained on it.
 MEMORISED = 98
-# The strengths of alteration, tried in turn until the original changes this percent of its answers.
+# The strengths of alteration, of which the mildest that changes this percent of the answers is used.
 # On SST-2 a pruned DistilBERT changes 0.7% of its training sentences' answers, and 4.1% at such a strength.
 ALTERATIONS, ALTERED_ERRORS = (0.1, 0.15, 0.2, 0.3, 0.45, 0.6), 10
 
@@ -38,8 +40,9 @@ ALTERATIONS, ALTERED_ERRORS = (0.1, 0.15, 0.2, 0.3, 0.45, 0.6), 10
 CAUTION = 0.5
 # By labels, the points that may be lost by the measure without them, for each point that is allowed.
 FLOOR = 5
-# The share of a cascade's changed answers that is a net loss. They are its confident ones, so it is high.
-NET_LOSS = 0.7
+# The share of a cascade's changed answers that is a net loss. Behind MobileNetV3 it is about 0 on dogs, and
+# 0.7 on flowers.
+NET_LOSS = 0.5
 # The quartiles of one model's time in one run lie about 5% either side of the median.
 SPEED_MARGIN = 1.06
 # Gates are set on some inputs and checked on others. On DeiT-S, one photo takes from 40% to 56% for a mean of
@@ -60,12 +63,13 @@ RARE_INPUTS, RARE_VIEWS, MOST_RARE_CLASSES = 20, 48, 8
 
 # For certification, the final check and the report; and a share of the whole run, for the ablation.
 FINAL_UNITS, FINAL_SHARE = 3.5, 0.06
-# And what those run on each check, in passes of the original.
-CHECK_PASSES = 3.5
+# And what those run on each check: in passes of the original, for plain int8 and the safer cuts; and in
+# passes of the result.
+CERTIFYING_PASSES, FINAL_PASSES = 1, 1.5
 # To compile the result and the original on a GPU. Each stage of DeiT-S takes 7 to 12 seconds.
 COMPILING_SECONDS = 40
-# With less, not one cut could be made and measured.
-LEAST_CUTTING_UNITS = 3
+# With less, not one cut could be made and measured; and not one student.
+LEAST_CUTTING_UNITS, STUDENT_UNITS = 3, 0.5
 # To train one first stage, and to choose among several. ViT-B on dogs has time for one, and went from 1.55x
 # the fastest peer without it to 2.10x.
 ONE_FIRST_STAGE_UNITS, SEVERAL_FIRST_STAGES_UNITS = 11, 30
@@ -144,9 +148,9 @@ RESIZES = (0.71, 0.57, 0.86, 0.43)
 # dogs, eight shapes, three times the training and a higher rate found nothing better.
 FIRST_STAGE_SHARES, MILD_FIRST_STAGE_SHARE = (0.32, 0.45), 0.5
 FIRST_STAGE_TRIAL_EPOCHS, FIRST_STAGE_EPOCHS = 1.5, 6
-# The few inputs that go on fill the cores less well than a batch does: on dogs each cost about twice its
-# share.
-SMALL_BATCH_COST = 1.7
+# Behind a student the original is cut only if a stage that took this share of its time, and changed no more
+# answers, would make the cascade this many times as fast.
+USUAL_CUT, CUT_GAIN = 0.45, 1.15
 # Each stage but the original must be this many times as fast as the next, and save this share of the time.
 STAGE_RATIO, STAGE_GAIN = 1.3, 0.04
 MOST_STAGES = 4

@@ -55,7 +55,7 @@ class Job:
     # If the original seems to have been trained on the data: copies of the check. The search has copies too.
     altered: Split | None = None
     unaltered_search: Split | None = None
-    check_by_teacher: Tensor | None = None  # the check's outputs in the teacher's precision, if it has run
+    checks_by_teacher: Sequence[Tensor] = ()  # the first checks' outputs in the teacher's precision
     short_of_time: bool = False  # whether some inputs were left unread, though --limit allowed them
     processes: ProcessGroup = ONE_PROCESS
 
@@ -162,22 +162,33 @@ def prepare(
     in_batches = replace(workload, batch_size=max(workload.batch_size, 8))
     runner = _exact_runner(baseline, head, check or final.pool, in_batches)
     exactly = partial(run_pool, runner or baseline.upstream, size=in_batches.batch_size)
-    check_by_teacher = None if check else final.outputs
+    steering = scored.subset(np.union1d(parts[0], parts[1]))
+    memorised = (
+        task == "classes" and not check and len(search.pool) and memorisation.seems_memorised(steering)
+    )
+    if memorised:
+        # There will be two checks, and a slow model may leave no time for so many inputs in each.
+        affordable = int(1000 * constants.ALTERED_SHARE * clock.left / 3 / baseline.teacher_ms)
+        if len(final.pool) > (kept := max(affordable, len(final.pool) // 2)):
+            final, short_of_time = final.sample(kept, seed), True
+    taught, is_exact = [] if check else [final.outputs], runner and baseline.exact == baseline.teacher.runtime
     if check:
         final = Split(check, exactly(check), check.labels, aside[0])
-    elif not (runner and baseline.exact == baseline.teacher.runtime):
+    elif not is_exact:
         final = replace(final, outputs=exactly(final.pool))
 
-    steering = scored.subset(np.union1d(parts[0], parts[1])) if len(train.pool) else final
+    steering = steering if len(train.pool) else final
     metric = metric_for(steering.outputs, steering.pool)
     if not ranks:
         _refuse_near_chance(metric, [steering, final] if task == "classes" else [final], len(classes))
     altered, unaltered = None, search
-    if task == "classes" and not check and len(search.pool) and memorisation.seems_memorised(steering):
+    if memorised:
         clock.announce("Making altered copies, since the original seems to know the data")
-        strength = memorisation.strength_for(train, by_teacher, seed)
+        tried = 1000 * 0.01 * clock.seconds / baseline.teacher_ms
+        strength = memorisation.strength_for(train, by_teacher, seed, tried)
         search = memorisation.altered(search, strength, by_teacher, seed)
         altered = memorisation.altered(final, strength, exactly, seed)
+        taught += [altered.outputs] * bool(is_exact)
         metric = metric_for(search.outputs, search.pool)
     sizes = len(train.pool), len(search.pool), len(final.pool), len(everything)
     use = DataUse(*sizes, reader.duplicates, reader.truncated, reader.unreadable)
@@ -197,7 +208,7 @@ def prepare(
         reader.fingerprint,
         altered,
         unaltered,
-        check_by_teacher,
+        taught,
         short_of_time,
     )
 
@@ -230,11 +241,7 @@ def _shares(data: Split, request: Request, measure: Measure, needs_check: bool) 
 
 def _exact_runner(baseline: Baseline, head: nn.Module, check: Pool, workload: Workload) -> Runner | None:
     """One that is faster than the original in PyTorch, and matches it in fp32 on inputs of every length."""
-    if (
-        not isinstance(head, nn.Identity)
-        and baseline.exact.backend != "pytorch"
-        and len(check) > 4 * constants.MIN_INPUTS
-    ):
+    if baseline.exact.backend != "pytorch" and len(check) > 4 * constants.MIN_INPUTS:
         features = baseline.teacher.program.start(baseline.exact, workload)
         run = torch.no_grad()(lambda batch: head(features(batch)))
         order = np.arange(len(check)) if check.lengths is None else check.lengths.argsort()

@@ -1,5 +1,6 @@
 """Data that the original was trained on is easier than new inputs, so altered copies stand in for it."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from lissom.data.augment import degraded
 from lissom.data.pool import Pool
 from lissom.search import constants
 
-_TRIED_ON = 400
+_TRIED_ON = 100, 400
 
 
 def seems_memorised(split: Split) -> bool:
@@ -29,11 +30,15 @@ def altered(split: Split, strength: float, run: Callable[[Pool], Tensor], seed: 
     return replace(split, pool=pool, outputs=run(pool))
 
 
-def strength_for(train: Split, run: Callable[[Pool], Tensor], seed: int) -> float:
-    """The mildest alteration under which the original errs about as often as on inputs that are new to it."""
-    sample = train.sample(_TRIED_ON, seed)
-    for strength in constants.ALTERATIONS:
+def strength_for(train: Split, run: Callable[[Pool], Tensor], seed: int, inputs: float) -> float:
+    """The mildest alteration under which the original errs about as often as on inputs that are new to it.
+
+    Each try runs about this many `inputs`.
+    """
+    sample, strengths = train.sample(int(np.clip(inputs, *_TRIED_ON)), seed), constants.ALTERATIONS
+
+    def changes(strength: float) -> float:
         changed = altered(sample, strength, run, seed).outputs.argmax(1) != sample.outputs.argmax(1)
-        if 100 * float(changed.float().mean()) >= constants.ALTERED_ERRORS:
-            break
-    return strength
+        return 100 * float(changed.float().mean())
+
+    return strengths[bisect_left(strengths, constants.ALTERED_ERRORS, hi=len(strengths) - 1, key=changes)]

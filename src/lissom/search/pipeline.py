@@ -92,7 +92,8 @@ class StageRun:
             budget,
             state.evaluator,
         )
-        stages, adaptation, unchecked = check.stages(), check.adaptation(), budget.unchecked(job)
+        stages, unchecked = check.stages(), budget.unchecked(job)
+        adaptation = check.adaptation(0 if hurried() else state.evaluator.seconds_left)
         # The report's layers, pictures and levers are those of the stage that answers most.
         main = check.models[check.main_stage]
         alone = next((one for one in state.candidates if one.model is main), None)

@@ -2,9 +2,11 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 
 from lissom.errors import first_line
 from lissom.search import constants
+from lissom.search.cascades import Composer
 from lissom.search.state import CASCADE, SearchState, Strategy
 
 # After these, a search's finished models are still good. Runtimes and process groups raise the last.
@@ -24,23 +26,40 @@ def search(state: SearchState, strategies: Sequence[Strategy]) -> None:
     evaluator, budget = state.evaluator, state.budget
     state.candidates.append(evaluator.evaluate(state.uncut, outputs=state.job.search.outputs))
     for strategy in strategies:
-        if not strategy.time_share:
-            strategy.propose()
-    met = budget.allowed is None and any(state.constraint_ratio(one) <= 1 for one in state.candidates)
-    if (met and not budget.compute) or evaluator.units_left < constants.LEAST_CUTTING_UNITS:
+        strategy.propose_quickly()
+        evaluator.expect(_expected_ms(state))
+        met = budget.allowed is None and any(state.constraint_ratio(one) <= 1 for one in state.candidates)
+        if met and not budget.compute:
+            return
+    if evaluator.units_left < constants.LEAST_CUTTING_UNITS:
         return
     # Where a first stage would get only a few steps of training, one model makes better use of the time.
     thorough = state.named or evaluator.units_left > constants.SEVERAL_FIRST_STAGES_UNITS
     affordable = thorough or evaluator.units_left > constants.ONE_FIRST_STAGE_UNITS
-    trainers = [
-        one for one in strategies if one.trains_first_stage and CASCADE in state.levers and affordable
+    turns = [(one, one.propose, one.time_share) for one in strategies if one.time_share]
+    turns += [
+        (one, partial(one.propose_first_stage, thorough), constants.FIRST_STAGE_TIME)
+        for one in strategies
+        if one.trains_first_stage and CASCADE in state.levers and affordable
     ]
-    remaining = sum(one.time_share for one in strategies) + constants.FIRST_STAGE_TIME * len(trainers)
-    for strategy in strategies:
-        if strategy.time_share:
-            with evaluator.limited_to(strategy.time_share / remaining):
-                strategy.propose()
-            remaining -= strategy.time_share
-    for place, strategy in enumerate(trainers):
-        with evaluator.limited_to(1 / (len(trainers) - place)):
-            strategy.propose_first_stage(thorough)
+    while turns:
+        (strategy, propose, share), *turns = turns
+        with evaluator.limited_to(share / (share + sum(later for *_, later in turns))):
+            propose()
+        evaluator.expect(_expected_ms(state))
+        if strategy.replaces and not _cuts_may_pay(state):
+            evaluator.note("Left the original uncut, since little of the time is spent in it")
+            return
+
+
+def _expected_ms(state: SearchState) -> float:
+    return min(Composer(state).best_ms(), state.ms_to_beat) if CASCADE in state.levers else state.ms_to_beat
+
+
+def _cuts_may_pay(state: SearchState) -> bool:
+    """Whether even a faithful cut of the original would make the best cascade much faster."""
+    if CASCADE not in state.levers or state.named:
+        return True
+    composer, uncut = Composer(state), state.finished_uncut
+    with_cut = composer.best_ms(uncut.outputs, constants.USUAL_CUT * uncut.ms)
+    return constants.CUT_GAIN * with_cut < composer.best_ms()

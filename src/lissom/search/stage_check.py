@@ -1,26 +1,24 @@
 """A classifier or embedder in the final evaluation."""
 
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from lissom.compress.compressor import Split
 from lissom.compress.students.pretrained import Pretrained
 from lissom.models.model import Stage
 from lissom.nn import Encoder
 from lissom.results import Adaptation, Effort, Latency, Speed, StageShare
-from lissom.runtime.backends import Runner, run_pool
-from lissom.runtime.cascade import Routed
+from lissom.runtime.backends import run_pool
 from lissom.runtime.graph import parameter_count
 from lissom.runtime.opening import save_and_load
 from lissom.runtime.timing import seconds_by_stage, summarise, time_in_turns, timing_batches
 from lissom.runtime.workload import return_free_memory
 from lissom.search.candidate import Proposal, describe_model
 from lissom.search.plan import Plan
+from lissom.search.row_cache import RowCache
 from lissom.search.state import SearchState
 
 _EFFORTS = (0, 0.5, 1, 2, 4)
@@ -59,8 +57,11 @@ class StageCheck:
                 ends_in_original=len(models) > 1 and models[-1].is_original,
             ),
         )
-        self._known: dict[tuple[int, Runner], dict[int, Tensor]] = {}
-        self.routed, *others = (self._routed(split) for split in job.checks)
+        self._caches = [
+            RowCache(split, lambda runner, part: run_pool(runner, part.pool, job.workload.batch_size))
+            for split in job.checks
+        ]
+        self.routed, *others = (cache.routed(self.model.cascade) for cache in self._caches)
         self.outputs, self.size = self.routed.outputs, proposal.parameters / job.parameters
         self.quality = budget.bounded(
             [one.outputs for one in (self.routed, *others)], job.checks, proposal.exact
@@ -70,18 +71,6 @@ class StageCheck:
     def main_stage(self) -> int:
         """The one that answers most."""
         return int(np.bincount(self.routed.stages).argmax())
-
-    def _routed(self, split: Split, effort: float = 1) -> Routed:
-        lengths = np.zeros(len(split.pool)) if split.pool.lengths is None else split.pool.lengths
-        return replace(self.model.cascade, effort=effort).route(lengths, partial(self._run, split))
-
-    def _run(self, split: Split, runner: Runner, rows: np.ndarray) -> Tensor:
-        """No stage runs twice on one input, however many efforts are tried."""
-        known = self._known.setdefault((id(split), runner), {})
-        if new := [row for row in rows.tolist() if row not in known]:
-            outputs = run_pool(runner, split.pool.subset(new), self._job.workload.batch_size)
-            known.update(zip(new, outputs, strict=True))
-        return torch.stack([known[row] for row in rows.tolist()])
 
     @property
     def speedup(self) -> float:
@@ -127,13 +116,15 @@ class StageCheck:
         batches = self._job.check.pool.batches(self._job.workload.batch_size)
         return float(torch.cat([self.model.decide(batch).compute for batch in batches]).mean())
 
-    def adaptation(self) -> Adaptation | None:
+    def adaptation(self, seconds: float) -> Adaptation | None:
+        """The highest efforts run most inputs through every stage, so they need the `seconds` for that."""
+        job, efforts = self._job, dict[float, Effort]()
         if not self.model.source.earlier:
             return Adaptation(self.compute, None, []) if self.model.is_adaptive else None
-        efforts = {}
-        for effort in _EFFORTS:
-            routed = self._routed(self._job.check, effort)
-            score = self._budget.assess(routed.outputs, self._job.check).score
+        affordable = 1000 * seconds > 2 * len(job.check.pool) * job.baseline.teacher_ms
+        for effort in (one for one in _EFFORTS if one <= 1 or affordable):
+            routed = self._caches[0].routed(replace(self.model.cascade, effort=effort))
+            score = self._budget.assess(routed.outputs, job.check).score
             efforts[effort] = Effort(effort, 100 * float((routed.stages > 0).mean()), score)
         return Adaptation(self.compute, efforts[1].escalated, list(efforts.values()))
 

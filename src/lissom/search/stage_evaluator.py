@@ -1,9 +1,10 @@
 """The evaluator for classifiers and embedders: it trains, runs and times their stages."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,15 +18,17 @@ from lissom.errors import BudgetError
 from lissom.metrics.guards import MIN_CLASS_INPUTS
 from lissom.metrics.novelty import Detector, has_hidden_features, parted
 from lissom.runtime.backends import Program, Runner, Runtime, run_pool
+from lissom.runtime.cascade import Cascade
 from lissom.runtime.graph import body_and_head, has_gates, parameter_count
 from lissom.runtime.probe import Probe
 from lissom.runtime.selection import select_backend
-from lissom.runtime.timing import time_in_turns, timing_batches
+from lissom.runtime.timing import MOST_TIMED, time_in_turns, timing_batches
 from lissom.runtime.workload import return_free_memory
 from lissom.search import constants
-from lissom.search.candidate import Candidate, describe_model
+from lissom.search.candidate import Candidate, Finalist, describe_model
 from lissom.search.evaluator import Clock, Evaluator
 from lissom.search.job import Job
+from lissom.search.row_cache import RowCache
 from lissom.search.stage_budget import StageBudget
 
 
@@ -42,15 +45,21 @@ class StageEvaluator(Evaluator):
         self._step_seconds_per_ms, self._turns = 0.0, 12 if job.original.is_text else 5
         # The training steps that strategies wanted, and those that there was time for.
         self.steps_wanted, self.steps_afforded = 0, 0
-        self._checked: dict[Candidate, list[Tensor]] = {}
         compiles = job.workload.device != "cpu" and not job.original.is_text
-        passes = constants.CHECK_PASSES * len(job.checks) - (job.check_by_teacher is not None)
+        self._checked_inputs, self._expected_ms = len(job.checks) * len(job.check.pool), 0.0
         self._reserve = (
             constants.FINAL_UNITS * baseline.seconds
             + constants.FINAL_SHARE * clock.seconds
             + compiles * min(constants.COMPILING_SECONDS, 0.5 * clock.seconds)
-            + passes * len(job.check.pool) * baseline.teacher_ms / 1000
+            + constants.CERTIFYING_PASSES * self._checked_inputs * baseline.teacher_ms / 1000
         )
+        self.expect(baseline.teacher_ms)
+
+    def expect(self, ms: float) -> None:
+        """Holds back the time to check and to time a result that takes this long."""
+        inputs = constants.FINAL_PASSES * self._checked_inputs + 2 * min(len(self.job.check.pool), MOST_TIMED)
+        self._reserve += inputs * (ms - self._expected_ms) / 1000
+        self._expected_ms = ms
 
     @property
     def units_left(self) -> float:
@@ -165,17 +174,23 @@ class StageEvaluator(Evaluator):
             model, runtime, ms, speedup, size, quality, divergence, used, keeps_classes, outputs, rare
         )
 
-    def check_outputs(self, candidate: Candidate) -> list[Tensor]:
-        """For each of the job's checks. Only certification may ask."""
-        if candidate not in self._checked:
-            with self.traced("Certifying", describe_model(candidate.model, self.job.module)):
-                job, runner = self.job, self._start(candidate.model, candidate.runtime)
-                known = job.check_by_teacher if candidate.outputs is job.search.outputs else None
-                self._checked[candidate] = [
-                    known if split is job.check and known is not None else self._run(runner, split)
-                    for split in job.checks
-                ]
-        return self._checked[candidate]
+    def check_answers(self) -> Callable[[Finalist], list[Tensor]]:
+        """Gives a finalist's outputs for each of the job's checks. Only certification may ask."""
+        job = self.job
+        start = lru_cache(constants.MOST_STAGES)(lambda one: self._start(one.model, one.runtime))
+        caches = [RowCache(split, lambda one, part: self._run(start(one), part)) for split in job.checks]
+
+        def answers(finalist: Finalist) -> list[Tensor]:
+            for one in finalist.stages:
+                if one.outputs is job.search.outputs:
+                    for cache, outputs in zip(caches, job.checks_by_teacher, strict=False):
+                        cache.add(one, outputs)
+            cascade = Cascade(job.original.signature, cast(Any, finalist.stages), finalist.thresholds)
+            description = finalist.proposal.describe(job.module)
+            with self.traced("Certifying", description, ms=finalist.ms, risk=finalist.risk):
+                return [cache.routed(cascade).outputs for cache in caches]
+
+        return answers
 
     def detector(self, model: Compressed) -> Detector | None:
         """Of inputs that are unlike the data, by this first stage's features; if there is data to fit it."""

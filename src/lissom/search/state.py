@@ -39,11 +39,9 @@ class SearchState:
         return self.candidates[-1]
 
     @property
-    def uncut_ms(self) -> float:
-        """The time of the original once it is finished as every model is."""
-        return next(
-            one.ms for one in self.candidates if one.model.steps == (*self.uncut.steps, *self.finishing)
-        )
+    def finished_uncut(self) -> Candidate:
+        """The original, once it is finished as every model is."""
+        return next(one for one in self.candidates if one.model.steps == (*self.uncut.steps, *self.finishing))
 
     @property
     def ms_to_beat(self) -> float:
@@ -60,8 +58,8 @@ class Strategy(ABC):
     levers: ClassVar[tuple[str, ...]]  # as `--levers` names them
     adaptive: ClassVar = False  # whether it is tried only with `--adaptive`, or by name
     shrinks: ClassVar = False  # whether it removes parameters
-    # Its share of the time, beside the others'. One with none is quick, and always runs first.
-    time_share: ClassVar[float] = 1
+    replaces: ClassVar = False  # whether it makes other models, rather than cuts of the original
+    time_share: ClassVar[float] = 1  # for `propose`, beside the others'
 
     def __init__(self, state: SearchState) -> None:
         self.state, self.evaluator, self.job, self.budget = state, state.evaluator, state.job, state.budget
@@ -71,9 +69,11 @@ class Strategy(ABC):
     def obstacles(cls, model: Model) -> dict[str, str]:
         """For each of its levers that does not apply to this model, what it needs."""
 
-    @abstractmethod
-    def propose(self) -> None:
-        """Adds candidates to the state."""
+    def propose_quickly(self) -> None:  # noqa: B027 - optional
+        """Adds candidates that need no training. These come first, so even a short run has them."""
+
+    def propose(self) -> None:  # noqa: B027 - optional
+        """Adds candidates in its share of the time."""
 
     def propose_first_stage(self, thorough: bool) -> None:  # noqa: B027 - optional
         """Adds a candidate that is too cheap to trust alone, if that takes more than `propose` does."""

@@ -59,7 +59,7 @@ class Pruning(Strategy):
 
     def propose(self) -> None:
         state, evaluator, original = self.state, self.evaluator, self.state.original.encoder
-        time = latency.measure(evaluator, bool(state.finishing), state.uncut_ms)
+        time = latency.measure(evaluator, bool(state.finishing), state.finished_uncut.ms)
         self._levers = LeverModel(
             original.spec,
             sensitivity.measure(evaluator),
@@ -155,7 +155,7 @@ class Pruning(Strategy):
         evaluator, original, whole = self.evaluator, self.state.original, self.job.search
         split = whole.sample(max(100, int(len(whole.pool) * evaluator.compressor.sample_scale)), 0)
         space = self._space(original, LeverWeights())
-        config = at_most(space, self.state.uncut_ms / 2)
+        config = at_most(space, self.state.finished_uncut.ms / 2)
         if self.budget.allowed is None:
             return self._chooser.rival(space, config)
         for _ in range(2):

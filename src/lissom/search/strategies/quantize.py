@@ -25,13 +25,13 @@ class Quantization(Strategy):
     def obstacles(cls, model: Model) -> dict[str, str]:
         return {}
 
-    def propose(self) -> None:
+    def propose_quickly(self) -> None:
         state, evaluator = self.state, self.evaluator
         runtimes = [one for one in backends.available(self.job.workload) if one.backend != "pytorch"]
         # A size is a count of parameters, which int8 does not change; it would only cost quality.
         if not runtimes or (self.budget.size and not self.budget.speedup):
             return
-        float_ms, chosen = state.uncut_ms, None
+        float_ms, chosen = state.finished_uncut.ms, None
         for step in self._steps():
             try:
                 candidate = evaluator.evaluate(state.uncut, [step], runtimes=runtimes)

@@ -20,7 +20,7 @@ from lissom.nn import Encoder
 from lissom.search import constants
 from lissom.search.candidate import Candidate
 from lissom.search.cascades import Composer
-from lissom.search.state import CASCADE, Strategy
+from lissom.search.state import CASCADE, SearchState, Strategy
 
 
 class Tried(NamedTuple):
@@ -30,7 +30,15 @@ class Tried(NamedTuple):
 
 class Students(Strategy):
     levers = ("students",)
+    replaces = True
     time_share = constants.STUDENTS_TIME
+
+    def __init__(self, state: SearchState) -> None:
+        super().__init__(state)
+        self._words = word_table(self.job.module) if self.job.original.is_text else None
+        self._parameters = self.job.parameters - (0 if self._words is None else self._words.numel())
+        self._applies = not self.budget.size and self.job.workload.device == "cpu"
+        self._serving: list[Tried] = []
 
     @classmethod
     def obstacles(cls, model: Model) -> dict[str, str]:
@@ -40,28 +48,31 @@ class Students(Strategy):
             return {}
         return {"students": "a model that gives one vector for a photo or a text"}
 
+    def propose_quickly(self) -> None:
+        fitted = (
+            [one for student in self._students() for one in self._fitted(student)] if self._applies else []
+        )
+        self._serving = [one for one in fitted if self._may_serve(one)]
+
     def propose(self) -> None:
-        job, words = self.job, word_table(self.job.module) if self.job.original.is_text else None
-        self._parameters = job.parameters - (0 if words is None else words.numel())
-        if self.budget.size or job.workload.device != "cpu":
-            return
+        job = self.job
         # No pooling of words shows how two texts relate.
-        if (
-            words is not None
-            and self._parameters >= constants.LEAST_TAUGHT
-            and job.train.pool.queries is None
-        ):
+        is_static = self._words is not None and job.train.pool.queries is None
+        if self._applies and is_static and self._parameters >= constants.LEAST_TAUGHT:
             self._static()
-        fitted = [one for student in self._students() for one in self._fitted(student)]
-        if not (fitted := [one for one in fitted if self._may_serve(one)]):
+        if not self._serving:
             return
-        best = self._most_promising(fitted)
+        best = self._most_promising(self._serving)
         # A head that was trained on the same classes knows more than a few hundred inputs can teach.
         if any(isinstance(step, FitHead) for step in best.model.steps):
             with self.evaluator.limited_to(constants.WHOLE_STUDENT_TIME if job.original.is_text else 1):
                 best = self._most_promising([best, self._distilled(best.model, best.candidate.ms) or best])
-        if self.evaluator.candidates_left > 1 and self._sets_the_pace(best):
+        if self._has_time and self._sets_the_pace(best):
             self._shrink(best)
+
+    @property
+    def _has_time(self) -> bool:
+        return self.evaluator.units_left > constants.STUDENT_UNITS
 
     def _static(self) -> None:
         """With no stage to pass inputs on to, a short trial shows whether it can be good enough."""
@@ -111,9 +122,7 @@ class Students(Strategy):
         for listed in LISTED:
             suits = listed.is_text or (isinstance(takes, ImagePreprocessing) and takes.channels == 3)
             smaller = constants.STUDENT_RATIO * listed.parameters <= self._parameters
-            if listed.is_text != self.job.original.is_text or not (
-                suits and smaller and self.evaluator.candidates_left > 1
-            ):
+            if listed.is_text != self.job.original.is_text or not (suits and smaller and self._has_time):
                 continue
             verb = "Loading" if listed.is_cached else "Downloading"
             try:
@@ -139,7 +148,7 @@ class Students(Strategy):
         rows = tuple(map(int, places)) if own and not job.original.is_text else ()
         largest = min(getattr(job.original.preprocessing, "size", [0]))
         for side in dict.fromkeys(min(side, largest) for side in student.sides or (0,)):
-            if evaluator.candidates_left > 1:
+            if self._has_time:
                 first = Pretrained(student.name, job.original.task, side, rows)
                 with evaluator.traced("Fitting a student", first.describe()):
                     model = evaluator.apply(self.state.original, first, *[FitHead()] * (not rows))
