@@ -37,9 +37,10 @@ def _onnx_runtime_int8(model: torch.nn.Module, example: Arrays, cache: Path, thr
             dynamic_axes=axes,
             dynamo=False,
         )
-        quantize_dynamic(
-            exported, quantised, ["MatMul", "Gemm"], per_channel=True, weight_type=QuantType.QInt8
-        )
+        # Without VNNI, eight bits saturate.
+        saturates = not any("vnni" in name for name, has in torch.cpu.get_capabilities().items() if has)
+        options = {"per_channel": True, "reduce_range": saturates, "weight_type": QuantType.QInt8}
+        quantize_dynamic(exported, quantised, ["MatMul", "Gemm"], **options)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(quantised, options, providers=["CPUExecutionProvider"])

@@ -125,7 +125,7 @@ class Overrides:
 class LoadedModel(ServedModel):
     @classmethod
     def of(cls, model: ServedModel) -> LoadedModel:
-        return cls(model.source, model.runner, model.engine, model.workload, model.saved)
+        return cls(model.source, model.runner, model.engine, model.workload, model.saved, model.later_engines)
 
     def decisions(self, inputs: object) -> Decisions:
         """What a slimmed model uses of each layer for each of `inputs`, which are as for `predict`."""
@@ -206,13 +206,18 @@ def _restarted(
     if model.saved is None:
         _check_upstream_runtime(runtime)
         return in_pytorch(model.source, workload)
-    tuning, path = folder.Tuning(machine(), own, model.engine), Path(model.source.name)
+    tuning, path = folder.Tuning(machine(), own, model.engine, model.later_engines), Path(model.source.name)
     started, _ = start_saved(
         model.saved, tuning, path, workload.batch_size, workload.threads, workload.device, runtime
     )
     effort = model.cascade.effort if any(model.cascade.thresholds) else None
     return ServedModel(
-        model.source, _at_effort(started.runner, effort), started.engine, workload, model.saved
+        model.source,
+        _at_effort(started.runner, effort),
+        started.engine,
+        workload,
+        model.saved,
+        started.later_engines,
     )
 
 
@@ -249,7 +254,8 @@ def load(
         model = in_pytorch(source := open_model(model, options), Workload.of(batch_size, threads, device))
         for note in source.notes:
             warnings.warn(note, stacklevel=2)
-    return LoadedModel(source, _at_effort(model.runner, effort), model.engine, model.workload, model.saved)
+    runner = _at_effort(model.runner, effort)
+    return LoadedModel(source, runner, model.engine, model.workload, model.saved, model.later_engines)
 
 
 def tune(

@@ -73,11 +73,12 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Tuning:
-    """The runtime that won on one machine."""
+    """The runtimes that won on one machine."""
 
     machine: dict[str, Any]
     workload: Workload
     runtime: Runtime
+    later: tuple[Runtime, ...] = ()  # for the stages after the first
 
 
 @dataclass(frozen=True)

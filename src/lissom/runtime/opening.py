@@ -1,7 +1,7 @@
 """Starts a model on the fastest runtime that answers rightly, and checks one that has just been saved."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -29,26 +29,21 @@ def in_pytorch(model: Model, workload: Workload) -> ServedModel:
 
 
 def _started(
-    saved: folder.Saved, preferred: Runtime | None, choices: list[tuple[list[Runtime], Workload]]
+    saved: folder.Saved, tuned: Sequence[Runtime], choices: list[tuple[list[Runtime], Workload]]
 ) -> list[BackendSelection]:
-    """Each on the `preferred` runtime if that answers rightly, or else on the fastest that does."""
+    """Each stage on its `tuned` runtime if that answers rightly, or else on the fastest that does."""
 
-    def on(wanted: Runtime | None, number: int, any_other: bool = False) -> BackendSelection:
+    def on(number: int, wanted: Sequence[Runtime] | None = None) -> BackendSelection:
         runtimes, workload = choices[number]
-        runtimes = [one for one in runtimes if any_other or one == wanted]
+        runtimes = [one for one in runtimes if wanted is None or one in wanted]
         return select_backend(saved.programs[number], runtimes, workload, saved.probes[number])
 
     numbers = range(len(saved.programs))
     # Most of a load is OpenVINO's compiling, on one core. A runtime that has no rival is not timed.
     with ThreadPoolExecutor() as pool:
-        each = pool.map if preferred and preferred.backend == "openvino" else map
-        selections = list(each(partial(on, preferred), numbers))
-    for number in numbers:
-        if number and not selections[number].runners:
-            selections[number] = on(selections[0].winner, number)
-        if not selections[number].runners:
-            selections[number] = on(None, number, any_other=True)
-    return selections
+        each = pool.map if all(one.backend != "pytorch" for one in tuned) else map
+        selections = list(each(lambda at: on(at, tuned[at : at + 1] or tuned[:1]), numbers))
+    return [own if own.runners else on(number) for number, own in enumerate(selections)]
 
 
 def _choices(
@@ -121,7 +116,7 @@ def start_saved(
         raise OptionError(
             f"--runtime {backend} is not available on {workload.device}; use {' or '.join(names)}"
         )
-    tuned = here.runtime if here and here.workload.device == workload.device else None
+    tuned = (here.runtime, *here.later) if here and here.workload.device == workload.device else ()
     result, *selections = _started(saved, tuned, choices)
     runner, later = result.runners[result.winner], [own.runners[own.winner] for own in selections]
     for probe, started in zip(saved.probes[1:], later, strict=False):
@@ -134,9 +129,10 @@ def start_saved(
         later, thresholds = [*later, fallback.Lazy(start)], [*thresholds, 0]
     if later or saved.model.detector:
         runner = Cascade(saved.model.signature, [runner, *later], thresholds, saved.model.detector)
-    model = ServedModel(saved.model, runner, result.winner, workload, saved)
+    engines = tuple(own.winner for own in selections)
+    model = ServedModel(saved.model, runner, result.winner, workload, saved, engines)
     if retune:
-        folder.write_tuning(path, folder.Tuning(machine(), workload, result.winner))
+        folder.write_tuning(path, folder.Tuning(machine(), workload, result.winner, engines))
     return model, result
 
 

@@ -57,9 +57,10 @@ class ServedModel:
         runtime: Runtime,
         workload: Workload,
         saved: folder.Saved | None = None,  # what its folder held, which may be gone
+        later_engines: tuple[Runtime, ...] = (),  # of the stages after the first
     ) -> None:
         self.source, self.runner, self.engine, self.workload = source, runner, runtime, workload
-        self.saved = saved
+        self.saved, self.later_engines = saved, later_engines
         # Of all that this object has answered.
         self.counts = Counter(inputs=0, escalated=0, unfamiliar=0)
         self._by_prompt: dict[str, Preprocessing] = {}
@@ -91,8 +92,11 @@ class ServedModel:
 
     @property
     def runtime(self) -> str:
-        """Such as "OpenVINO int8+bf16"."""
-        return self.engine.title(self.is_int8)
+        """Such as "OpenVINO int8+bf16". Each stage has its own."""
+        int8 = dict.fromkeys((self.engine, *self.later_engines), False)
+        for engine, stage in zip((self.engine, *self.later_engines), self.source.stages, strict=False):
+            int8[engine] |= is_int8(stage.module)
+        return " and ".join(engine.title(own) for engine, own in int8.items())
 
     @property
     def is_int8(self) -> bool:

@@ -149,8 +149,9 @@ RESIZES = (0.71, 0.57, 0.86, 0.43)
 FIRST_STAGE_SHARES, MILD_FIRST_STAGE_SHARE = (0.32, 0.45), 0.5
 FIRST_STAGE_TRIAL_EPOCHS, FIRST_STAGE_EPOCHS = 1.5, 6
 # Behind a student the original is cut only if a stage that took this share of its time, and changed no more
-# answers, would make the cascade this many times as fast.
-USUAL_CUT, CUT_GAIN = 0.45, 1.15
+# answers, would make the cascade this many times as fast. On resamples of dogs a forecast of 1.1 to 1.4
+# bought nothing; on flowers, 1.6 to 2 bought 1.5.
+USUAL_CUT, CUT_GAIN = 0.45, 1.5
 # Each stage but the original must be this many times as fast as the next, and save this share of the time.
 STAGE_RATIO, STAGE_GAIN = 1.3, 0.04
 MOST_STAGES = 4

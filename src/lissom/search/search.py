@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from functools import partial
 
 from lissom.errors import first_line
 from lissom.search import constants
@@ -36,20 +35,25 @@ def search(state: SearchState, strategies: Sequence[Strategy]) -> None:
     # Where a first stage would get only a few steps of training, one model makes better use of the time.
     thorough = state.named or evaluator.units_left > constants.SEVERAL_FIRST_STAGES_UNITS
     affordable = thorough or evaluator.units_left > constants.ONE_FIRST_STAGE_UNITS
-    turns = [(one, one.propose, one.time_share) for one in strategies if one.time_share]
-    turns += [
-        (one, partial(one.propose_first_stage, thorough), constants.FIRST_STAGE_TIME)
-        for one in strategies
-        if one.trains_first_stage and CASCADE in state.levers and affordable
-    ]
-    while turns:
-        (strategy, propose, share), *turns = turns
-        with evaluator.limited_to(share / (share + sum(later for *_, later in turns))):
-            propose()
+
+    def trainers() -> list[Strategy]:
+        return [
+            one for one in strategies if CASCADE in state.levers and affordable and one.trains_first_stage
+        ]
+
+    remaining = sum(one.time_share for one in strategies)
+    for strategy in (one for one in strategies if one.time_share):
+        later = constants.FIRST_STAGE_TIME * len(trainers())
+        with evaluator.limited_to(strategy.time_share / (remaining + later)):
+            strategy.propose()
+        remaining -= strategy.time_share
         evaluator.expect(_expected_ms(state))
         if strategy.replaces and not _cuts_may_pay(state):
             evaluator.note("Left the original uncut, since little of the time is spent in it")
             return
+    for place, strategy in enumerate(last := trainers()):
+        with evaluator.limited_to(1 / (len(last) - place)):
+            strategy.propose_first_stage(thorough)
 
 
 def _expected_ms(state: SearchState) -> float:

@@ -80,7 +80,8 @@ class Strategy(ABC):
 
     @property
     def trains_first_stage(self) -> bool:
-        return type(self).propose_first_stage is not Strategy.propose_first_stage
+        """Whether it has one that is worth the time, given the candidates so far."""
+        return False
 
     def ablation(self, final: Compressed) -> Iterator[tuple[str, Compressed]]:
         """Float models with one more of its levers each, on the way to `final`, by the lever's title."""

@@ -80,13 +80,16 @@ class Pruning(Strategy):
             incumbent = self._advance(incumbent, rounds[place:])
         state.best = incumbent.model
 
+    @property
+    def trains_first_stage(self) -> bool:
+        """Not if a student is about as fast as one would be."""
+        usual = 2 * constants.FIRST_STAGE_SHARES[0] * self.state.ms_to_beat
+        return self.state.named or Composer(self.state).best_ms() >= usual
+
     def propose_first_stage(self, thorough: bool) -> None:
         """Briefly distils a few very cheap shapes. The best trains on, if it may pay or was asked for."""
         evaluator, original, to_beat = self.evaluator, self.state.original, self.state.ms_to_beat
         composer = Composer(self.state)
-        if not self.state.named and composer.best_ms() < 2 * constants.FIRST_STAGE_SHARES[0] * to_beat:
-            evaluator.note("Pruned no first stage, since a student is about as fast as one would be")
-            return
         # So deep a cut leaves few tokens to merge, and distillation mends pixels and neurons best.
         deep = LeverWeights(resolution=0.3), LeverWeights(resolution=0.3, neurons=0.1)
         wanted = [(share, weights) for share in constants.FIRST_STAGE_SHARES for weights in deep]
