@@ -88,7 +88,9 @@ def measure(name: str, data: Path, out: Path, reuse: bool) -> None:
             groups = rows if task == "embedding" else np.arange(size)
             check = Split(Pool(None, [], [], labels[rows]), original[rows], labels[rows], groups)
             own = replace(budget, groups=size, labelled_groups=size * by_labels)
-            passed, _ = certify(sequence, lambda one, rows=rows: [answers[one][rows]], [check], own)
+            passed, _ = certify(
+                sequence, lambda one, rows=rows, check=check: [(answers[one][rows], check)], own
+            )
             losses.append(true[passed[-1]] if passed else 0)
         over = np.mean(np.array(losses) > allowed)
         print(

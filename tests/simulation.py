@@ -140,7 +140,7 @@ class SimulatedEvaluator(StageEvaluator):
     def check(self, proposal):
         self.now += 8
         outputs, ms = self.answers(proposal, self.job.check)
-        quality = self.budget.bounded([outputs], self.job.checks, proposal.exact)
+        quality = self.budget.bounded([(outputs, self.job.check)], proposal.exact)
         size = proposal.parameters / self.job.parameters
         return SimpleNamespace(
             quality=quality, size=size, ms=ms, speedup=UPSTREAM_MS / ms / self.world.final_time, compute=None

@@ -13,9 +13,11 @@ from lissom.data.pool import Pool
 from lissom.metrics import bounds
 from lissom.metrics.metric import Truth
 from lissom.metrics.tasks import metric_of
-from lissom.runtime.cascade import composed
+from lissom.models.model import Signature
+from lissom.runtime.cascade import Cascade, composed
 from lissom.search.candidate import Finalist
 from lissom.search.certification import certify
+from lissom.search.row_cache import RowCache, on_checks
 from lissom.search.stage_budget import StageBudget
 
 
@@ -60,7 +62,7 @@ def test_a_large_group_that_is_lost_counts_for_all_its_rows():
 
 
 def split_of(original, labels):
-    return Split(Pool(None, [], [], labels), original, labels, np.arange(len(labels)))
+    return Split(Pool(None, [*labels], [*labels], labels), original, labels, np.arange(len(labels)))
 
 
 def budget_for(task, split, allowed):
@@ -120,7 +122,9 @@ def test_the_true_loss_is_over_the_budget_at_most_one_time_in_ten(kind, allowed,
         rows = random.integers(len(labels), size=inputs)
         check = split_of(original[rows], labels[rows])
         budget = budget_for(task, check, allowed)
-        failure = certify([safe, first], lambda one, rows=rows: [answers[one][rows]], [check], budget).failure
+        failure = certify(
+            [safe, first], lambda one, rows=rows, check=check: [(answers[one][rows], check)], budget
+        ).failure
         reached.append(failure and failure[0])
     assert reached.count(None) <= 20 and reached.count(safe) < (160 if inputs < 1000 else 20)
 
@@ -130,7 +134,7 @@ def test_testing_stops_at_the_first_failure():
     check = split_of(original, np.full(500, -1))
     outputs, sequence = [original, -original, original], [Finalist((at,), (), 0, 0) for at in range(3)]
     certified = certify(
-        sequence, lambda one: [outputs[one.stages[0]]], [check], budget_for("classes", check, 5)
+        sequence, lambda one: [(outputs[one.stages[0]], check)], budget_for("classes", check, 5)
     )
     assert certified.passed == sequence[:1] and certified.failure[0] is sequence[1]
 
@@ -141,8 +145,8 @@ def test_unlabelled_inputs_tighten_a_bound_on_accuracy():
     check = split_of(original, np.where(np.arange(2000) < 50, labels, -1))
     budget, outputs = budget_for("classes", check, 1), original.clone()
     outputs[-5:] = -outputs[-5:]
-    assert budget.bounded([outputs], [check]).bound == pytest.approx(bound(5, 0, 2000))
-    assert bound(0, 0, 50) > 4 and not budget.unproven(budget.bounded([outputs], [check]))
+    assert budget.bounded([(outputs, check)]).bound == pytest.approx(bound(5, 0, 2000))
+    assert bound(0, 0, 50) > 4 and not budget.unproven(budget.bounded([(outputs, check)]))
 
 
 def test_answers_that_change_for_no_loss_still_meet_a_floor():
@@ -151,5 +155,20 @@ def test_answers_that_change_for_no_loss_still_meet_a_floor():
     outputs = torch.eye(5)[np.where(np.arange(1000) < 200, 3, labels)]
     check = split_of(original, labels)
     budget = replace(budget_for("classes", check, 1), floor=5)
-    quality = budget.bounded([outputs], [check])
+    quality = budget.bounded([(outputs, check)])
     assert quality.bound < 1 and "of agreement, of 5 allowed" in budget.unproven(quality)
+
+
+def test_altered_copies_replace_only_the_inputs_that_a_student_passes_on():
+    labels = np.arange(6) % 2
+    check, altered = (split_of(scale * torch.eye(2)[labels], labels) for scale in (9, -1))
+    sure = torch.tensor([5.0, 5, 5, 5, 0.1, 0.1])[:, None]
+    caches = [RowCache(split, None) for split in (check, altered)]
+    for cache, student in zip(caches, (sure, 0 * sure), strict=True):
+        cache.add("student", student * torch.eye(2)[labels])
+        cache.add("cut", 2 * cache.split.outputs)
+    cascade = Cascade(Signature("classes", (2,)), ["student", "cut"], [1])
+    for independent, wanted in ((True, [9, 9, 9, 9, -1, -1]), (False, [-1] * 6)):
+        _, (_, (outputs, split)) = on_checks(cascade, caches, [independent, False])
+        assert split.outputs.sum(1).tolist() == wanted
+        assert outputs.sum(1).tolist() == [5 if one == 9 else -2 for one in wanted]

@@ -65,6 +65,7 @@ class Step(ABC):
     cuts: ClassVar[bool] = True  # whether it does more than round, or leave out what changes no output
     calibrates: ClassVar[bool] = True  # whether it reads training inputs
     replaces: ClassVar[bool] = False  # whether it puts a student in the original's place
+    inherits: ClassVar[bool] = True  # whether what it makes has any of the weights that it was given
 
     def __init_subclass__(cls) -> None:
         Step.kinds[cls.__name__] = cls

@@ -78,9 +78,15 @@ class Cascade:
         return Routed(outputs, stages, unfamiliar, reached)
 
 
-def composed(task: Task, outputs: Sequence[Tensor], thresholds: Sequence[float]) -> Tensor:
-    """What a cascade answers (N, ...) for familiar inputs, given every stage's `outputs` for all of them."""
-    answers = outputs[-1]
-    for own, threshold in reversed([*zip(outputs, thresholds, strict=False)]):
-        answers = torch.where(margin(task, own)[:, None] < threshold, answers, own) if threshold else own
+def composed(
+    task: Task, outputs: Sequence[Tensor], thresholds: Sequence[float], given: Sequence[Tensor] = ()
+) -> Tensor:
+    """What a cascade answers (N, ...) for familiar inputs, from every stage's `outputs` for all of them.
+
+    Or, of other rows that are `given` for each stage, those of the stage that answers.
+    """
+    answers = (given := given or outputs)[-1]
+    for own, rows, threshold in reversed([*zip(outputs, given, thresholds, strict=False)]):
+        shape = (-1, *[1] * (own.ndim - 1))
+        answers = torch.where(margin(task, own).view(shape) < threshold, answers, rows) if threshold else rows
     return answers

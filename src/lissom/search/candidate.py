@@ -1,15 +1,16 @@
 """Finished models, and how each did on the search split."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from torch import Tensor, nn
 
-from lissom.compress.compressor import Compressed
+from lissom.compress.compressor import Compressed, Split
 from lissom.compress.shape import describe
 from lissom.nn import Encoder
-from lissom.results import Quality
+from lissom.results import Quality, Task
 from lissom.runtime.backends import Runtime
+from lissom.runtime.cascade import composed
 from lissom.runtime.graph import has_gates, parameter_count
 
 
@@ -58,7 +59,8 @@ class Candidate:
     divergence: float
     budget_used: float  # the share of the quality budget that it is expected to use, with a margin
     keeps_classes: bool
-    outputs: Tensor  # for the search split
+    outputs: Tensor
+    split: Split  # of those outputs: the search split, or its altered copies
     rare_outputs: tuple[Tensor, ...] = ()  # for the random views of each rare class
 
 
@@ -74,3 +76,9 @@ class Finalist:
     @cached_property
     def proposal(self) -> Proposal:
         return Proposal(tuple(one.model for one in self.stages), self.thresholds)
+
+    def steered(self, task: Task) -> tuple[Tensor, Split]:
+        """Its outputs in the search, and a split with the original's for the inputs that each stage had."""
+        outputs, originals = zip(*((one.outputs, one.split.outputs) for one in self.stages), strict=True)
+        original = composed(task, outputs, self.thresholds, originals)
+        return composed(task, outputs, self.thresholds), replace(self.stages[0].split, outputs=original)

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import optimize, special
 from torch import Tensor
 
+from lissom.compress.compressor import Split
 from lissom.metrics.margins import margin
 from lissom.metrics.ranking import Reranker
 from lissom.runtime.cascade import composed
@@ -56,17 +57,17 @@ class Profile:
 
     @classmethod
     def of(
-        cls, state: SearchState, outputs: Tensor, ms: float, candidate: Candidate | None = None
+        cls, state: SearchState, outputs: Tensor, split: Split, ms: float, candidate: Candidate | None = None
     ) -> Profile:
         job = state.job
         margins = margin(job.original.task, outputs).numpy().clip(max=1e30)
         thresholds = np.quantile(margins, _UNSURE) * (_UNSURE > 0)
         if isinstance(job.metric, Reranker):
-            flips = job.metric.losses_alone(outputs, job.search.truth)
+            flips = job.metric.losses_alone(outputs, split.truth)
         else:
-            flipped = _flipped(state, outputs, job.search.outputs)
+            flipped = _flipped(state, outputs, split.outputs)
             # Flips with a wide margin are beyond the curve, so those that were seen count too.
-            flips = (flip_chances(margins, flipped) + flipped) / 2 * (outputs is not job.search.outputs)
+            flips = (flip_chances(margins, flipped) + flipped) / 2 * (outputs is not split.outputs)
         unsure = (margins < thresholds[:, None]).astype(np.float32)
         return cls(ms, thresholds, unsure, flips.astype(np.float32), candidate)
 
@@ -129,7 +130,7 @@ class Composer:
 
     def __init__(self, state: SearchState) -> None:
         self._state, self.target = state, max(state.budget.bearable_changes(), 1e-3)
-        profiles = [Profile.of(state, one.outputs, one.ms, one) for one in state.candidates]
+        profiles = [Profile.of(state, one.outputs, one.split, one.ms, one) for one in state.candidates]
         self._original, *self._others = profiles
 
     def _chain(self, *stages: Profile) -> Chain:
@@ -158,9 +159,11 @@ class Composer:
         times = [chain.ms_at(share * target, 2 * self._original.ms) for share in (0.5, 1, 1, 1.5)]
         return float(np.exp(np.log(times).mean())) * (1 + constants.STAGE_GAIN * len(chain.stages))
 
-    def best_ms(self, outputs: Tensor | None = None, ms: float = 0, changes: float | None = None) -> float:
-        """The time to expect of the best cascade, or of the best with a stage that has these `outputs`."""
-        required = None if outputs is None else Profile.of(self._state, outputs, ms)
+    def best_ms(
+        self, stage: tuple[Tensor, Split, float] | None = None, changes: float | None = None
+    ) -> float:
+        """The time to expect of the best cascade, or of the best with a `stage` (outputs, split, ms)."""
+        required = Profile.of(self._state, *stage) if stage else None
         each = (self._expected_ms(chain, changes or self.target) for chain in self._chains(required))
         return min(each, default=self._original.ms)
 
@@ -186,9 +189,8 @@ class Composer:
 
     def _keeps_classes(self, finalist: Finalist) -> bool:
         state, task = self._state, self._state.job.original.task
-        outputs = composed(task, [one.outputs for one in finalist.stages], finalist.thresholds)
         for place, wanted in enumerate(state.evaluator.rare_answers):
             views = composed(task, [one.rare_outputs[place] for one in finalist.stages], finalist.thresholds)
             if _flipped(state, views, wanted).mean() > constants.RARE_CHANGES:
                 return False
-        return not state.budget.lost_classes(state.budget.assess(outputs, state.job.search))
+        return not state.budget.lost_classes(state.budget.assess(*finalist.steered(task)))

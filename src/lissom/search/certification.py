@@ -35,14 +35,14 @@ class Choice(NamedTuple):
 
 
 def choose(state: SearchState) -> Choice:
-    job, budget = state.job, state.budget
+    budget = state.budget
     if budget.allowed is None:
         finalists = _by_speed_or_size(state)
         return Choice(finalists, [one.proposal for one in finalists])
     original = Proposal((state.uncut,), exact=True)
     if not state.candidates:
         return Choice([], [original])
-    certified = certify(sequence(state), state.evaluator.check_answers(), job.checks, budget)
+    certified = certify(sequence(state), state.evaluator.check_answers(), budget)
     finalists = _to_save(certified)
     return Choice(finalists, [*(one.proposal for one in finalists), original], certified)
 
@@ -81,14 +81,13 @@ def sequence(state: SearchState) -> list[Finalist]:
 
 def certify(
     finalists: Iterable[Finalist],
-    answers: Callable[[Finalist], Sequence[Tensor]],
-    checks: Sequence[Split],
+    answers: Callable[[Finalist], Sequence[tuple[Tensor, Split]]],
     budget: StageBudget,
 ) -> Certified:
-    """`answers` gives a finalist's outputs for each of the `checks`."""
+    """`answers` gives a finalist's outputs for each check, with its split."""
     passed: list[Finalist] = []
     for finalist in finalists:
-        quality = budget.bounded(answers(finalist), checks)
+        quality = budget.bounded(answers(finalist))
         if reason := budget.unproven(quality):
             return Certified(passed, (finalist, reason))
         passed += [] if budget.lost_classes(quality) else [finalist]

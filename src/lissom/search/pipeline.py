@@ -10,7 +10,6 @@ from lissom.compress.students.catalogue import Student
 from lissom.errors import some
 from lissom.nn import Encoder
 from lissom.results import Attempt, EncoderSummary, Gain
-from lissom.runtime.cascade import composed
 from lissom.search import ablation, advice
 from lissom.search.candidate import Candidate, Finalist, Proposal, describe_model
 from lissom.search.certification import Choice, choose
@@ -160,10 +159,10 @@ class StageRun:
 
     def _cascade_attempt(self, chosen: Finalist, ms: float) -> Attempt:
         job = self.job
-        outputs = composed(job.original.task, [one.outputs for one in chosen.stages], chosen.thresholds)
+        outputs, split = chosen.steered(job.original.task)
         quality, divergence = (
-            self._budget.assess(outputs, job.search),
-            job.metric.divergence(outputs, job.search.outputs),
+            self._budget.assess(outputs, split),
+            job.metric.divergence(outputs, split.outputs),
         )
         description = chosen.proposal.describe(job.module)
         return Attempt(
@@ -181,7 +180,7 @@ class StageRun:
         if job.altered:
             notes.append(
                 "The original is so sure of this data that it was probably trained on it. So the bound "
-                "holds on altered copies too, which are as hard as new inputs. Unseen inputs, as "
+                "holds on altered copies too, which are as hard for it as new inputs. Unseen inputs, as "
                 "--eval-data, replace those."
             )
         if final.is_cut and not self._request.keeps_original:

@@ -65,5 +65,5 @@ def _cuts_may_pay(state: SearchState) -> bool:
     if CASCADE not in state.levers or state.named:
         return True
     composer, uncut = Composer(state), state.finished_uncut
-    with_cut = composer.best_ms(uncut.outputs, constants.USUAL_CUT * uncut.ms)
+    with_cut = composer.best_ms((uncut.outputs, uncut.split, constants.USUAL_CUT * uncut.ms))
     return constants.CUT_GAIN * with_cut < composer.best_ms()

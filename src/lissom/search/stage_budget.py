@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from lissom.compress.compressor import Split
+from lissom.compress.compressor import Compressed, Split
 from lissom.data.labels import UNLABELLED
 from lissom.errors import DataError, OptionError, some
 from lissom.metrics import bounds, guards
@@ -109,10 +109,17 @@ class StageBudget(Budget):
         """The points of the budget that are left once a model that changes nothing has been bounded."""
         return (self.allowed or 0) - bounds.expected_bound(0, 0, scale * self.checked_on, self.confidence)
 
-    def bounded(self, outputs: Sequence[Tensor], checks: Sequence[Split], exact: bool = False) -> Quality:
+    def is_independent(self, model: Compressed) -> bool:
+        """Whether data that the original memorised is a fair check of this model.
+
+        If the model has none of the original's weights, such data only overstates the accuracy that it loses.
+        """
+        return self.by_labels and not all(step.inherits for step in model.steps)
+
+    def bounded(self, checks: Sequence[tuple[Tensor, Split]], exact: bool = False) -> Quality:
         """The quality on the first of the `checks`, with the worst bound on any, unless it is `exact`."""
-        quality, worst, unlabelled = self.assess(outputs[0], checks[0]), -math.inf, -math.inf
-        for own, split in zip(outputs, checks, strict=True):
+        quality, worst, unlabelled = self.assess(*checks[0]), -math.inf, -math.inf
+        for own, split in checks:
             losses = changes = self.metric.losses(own, split.truth.unlabelled)
             if self.by_labels:
                 unlabelled = max(unlabelled, bounds.upper_bound(changes, split.groups, self.confidence))

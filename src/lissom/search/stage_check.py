@@ -18,7 +18,7 @@ from lissom.runtime.timing import seconds_by_stage, summarise, time_in_turns, ti
 from lissom.runtime.workload import return_free_memory
 from lissom.search.candidate import Proposal, describe_model
 from lissom.search.plan import Plan
-from lissom.search.row_cache import RowCache
+from lissom.search.row_cache import RowCache, on_checks
 from lissom.search.state import SearchState
 
 _EFFORTS = (0, 0.5, 1, 2, 4)
@@ -61,11 +61,11 @@ class StageCheck:
             RowCache(split, lambda runner, part: run_pool(runner, part.pool, job.workload.batch_size))
             for split in job.checks
         ]
-        self.routed, *others = (cache.routed(self.model.cascade) for cache in self._caches)
-        self.outputs, self.size = self.routed.outputs, proposal.parameters / job.parameters
-        self.quality = budget.bounded(
-            [one.outputs for one in (self.routed, *others)], job.checks, proposal.exact
+        self.routed, checks = on_checks(
+            self.model.cascade, self._caches, [*map(budget.is_independent, models)]
         )
+        self.outputs, self.size = self.routed.outputs, proposal.parameters / job.parameters
+        self.quality = budget.bounded(checks, proposal.exact)
 
     @property
     def main_stage(self) -> int:

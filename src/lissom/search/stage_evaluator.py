@@ -28,7 +28,7 @@ from lissom.search import constants
 from lissom.search.candidate import Candidate, Finalist, describe_model
 from lissom.search.evaluator import Clock, Evaluator
 from lissom.search.job import Job
-from lissom.search.row_cache import RowCache
+from lissom.search.row_cache import RowCache, on_checks
 from lissom.search.stage_budget import StageBudget
 
 
@@ -161,7 +161,8 @@ class StageEvaluator(Evaluator):
     def _measure(
         self, model: Compressed, runtime: Runtime, runner: Runner, outputs: Tensor | None
     ) -> Candidate:
-        job, split, budget = self.job, self.job.search, self.budget
+        job, budget = self.job, self.budget
+        split = job.unaltered_search if job.unaltered_search and budget.is_independent(model) else job.search
         outputs = self._run(runner, split) if outputs is None else outputs
         quality, divergence = budget.assess(outputs, split), self._divergence(outputs, split)
         used, keeps_classes = budget.used_by(outputs, split), not budget.lost_classes(quality)
@@ -171,16 +172,16 @@ class StageEvaluator(Evaluator):
         ms = self._mean_milliseconds(runner) if has_gates(model.module) else self._milliseconds([runner])[0]
         speedup, size = job.baseline.upstream_ms / ms, parameter_count(model.module) / job.parameters
         return Candidate(
-            model, runtime, ms, speedup, size, quality, divergence, used, keeps_classes, outputs, rare
+            model, runtime, ms, speedup, size, quality, divergence, used, keeps_classes, outputs, split, rare
         )
 
-    def check_answers(self) -> Callable[[Finalist], list[Tensor]]:
-        """Gives a finalist's outputs for each of the job's checks. Only certification may ask."""
+    def check_answers(self) -> Callable[[Finalist], list[tuple[Tensor, Split]]]:
+        """Gives a finalist's outputs for each check, with its split. Only certification may ask."""
         job = self.job
         start = lru_cache(constants.MOST_STAGES)(lambda one: self._start(one.model, one.runtime))
         caches = [RowCache(split, lambda one, part: self._run(start(one), part)) for split in job.checks]
 
-        def answers(finalist: Finalist) -> list[Tensor]:
+        def answers(finalist: Finalist) -> list[tuple[Tensor, Split]]:
             for one in finalist.stages:
                 if one.outputs is job.search.outputs:
                     for cache, outputs in zip(caches, job.checks_by_teacher, strict=False):
@@ -188,7 +189,9 @@ class StageEvaluator(Evaluator):
             cascade = Cascade(job.original.signature, cast(Any, finalist.stages), finalist.thresholds)
             description = finalist.proposal.describe(job.module)
             with self.traced("Certifying", description, ms=finalist.ms, risk=finalist.risk):
-                return [cache.routed(cascade).outputs for cache in caches]
+                return on_checks(
+                    cascade, caches, [*map(self.budget.is_independent, finalist.proposal.models)]
+                )[1]
 
         return answers
 

@@ -133,7 +133,7 @@ class Pretrained(Step):
     task: Task
     side: int = 0
     rows: tuple[int, ...] = ()  # of its own head, if that has the original's classes
-    replaces = True
+    replaces, inherits = True, False
 
     def fits(self, module: nn.Module) -> bool:
         return True

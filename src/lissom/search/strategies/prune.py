@@ -89,7 +89,7 @@ class Pruning(Strategy):
     def propose_first_stage(self, thorough: bool) -> None:
         """Briefly distils a few very cheap shapes. The best trains on, if it may pay or was asked for."""
         evaluator, original, to_beat = self.evaluator, self.state.original, self.state.ms_to_beat
-        composer = Composer(self.state)
+        composer, split = Composer(self.state), self.job.search
         # So deep a cut leaves few tokens to merge, and distillation mends pixels and neurons best.
         deep = LeverWeights(resolution=0.3), LeverWeights(resolution=0.3, neurons=0.1)
         wanted = [(share, weights) for share in constants.FIRST_STAGE_SHARES for weights in deep]
@@ -103,7 +103,7 @@ class Pruning(Strategy):
                 break
             model = self._distilled(original, config, steps)
             results.append(
-                (composer.best_ms(evaluator.outputs(model, self.job.search), config.ms), model, config)
+                (composer.best_ms((evaluator.outputs(model, split), split, config.ms)), model, config)
             )
         if not results:
             return

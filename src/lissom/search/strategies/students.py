@@ -168,7 +168,12 @@ class Students(Strategy):
         if CASCADE not in self.state.levers:
             return min(tried, key=lambda one: one.candidate.ms * one.candidate.divergence)
         composer = Composer(self.state)
-        return min(tried, key=lambda one: composer.best_ms(one.candidate.outputs, 0.99 * one.candidate.ms))
+        return min(
+            tried,
+            key=lambda one: composer.best_ms(
+                (one.candidate.outputs, one.candidate.split, 0.99 * one.candidate.ms)
+            ),
+        )
 
     def _views(self, seconds: float, epochs: float, student_ms: float) -> int:
         """The batches of random views that fit, if an input takes the teacher's time and `student_ms`."""
