@@ -46,7 +46,9 @@ class Case:
 class Pixels(torch.nn.Module):
     def __init__(self, model: torch.nn.Module, read: Callable) -> None:
         super().__init__()
-        self.model, self.read = model.eval(), read
+        self.model, self.read = model, read
+        # The wrapper too: the ONNX exporter leaves all of its parts in the wrapper's mode.
+        self.eval()
 
     def forward(self, pixel_values: torch.Tensor) -> torch.Tensor:
         return self.read(self.model(pixel_values))
