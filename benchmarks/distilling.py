@@ -10,6 +10,7 @@ import harness
 # isort: split
 import cases
 import numpy as np
+import photos
 import timm
 import torch
 
@@ -24,7 +25,7 @@ def measure(name: str, data: Path, out: Path, reuse: bool) -> None:
     made = harness.make(("distill", case.model, STUDENT, data / case.train, "--device", "cpu"), folder, reuse)
     task = case.task(case, data)
     untouched = timm.create_model(f"hf-hub:{STUDENT}", pretrained=True, num_classes=0).eval()
-    own, scores = cases.image_encoder(STUDENT, untouched), []
+    own, scores = photos.image_encoder(STUDENT, untouched), []
     for role, model, encode in (
         ("teacher", task.model, task.encode),
         ("untouched", untouched, own),

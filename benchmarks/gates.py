@@ -11,8 +11,9 @@ import harness
 # isort: split
 import numpy as np
 import torch
-from cases import CASES, Task
+from cases import CASES
 from speed import batches, lost
+from tasks import Task
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 

@@ -10,8 +10,8 @@ import numpy as np
 import onnxruntime
 import openvino
 import torch
-from cases import Arrays
 from onnxruntime.quantization import QuantType, quantize_dynamic
+from tasks import Arrays
 
 Contender = Callable[[Arrays], np.ndarray]
 

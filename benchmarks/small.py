@@ -9,6 +9,7 @@ import transformers
 from sklearn.linear_model import LogisticRegression
 
 PHOTOS, TEXTS = "timm/mobilenetv3_large_100.ra_in1k", "sentence-transformers/all-MiniLM-L6-v2"
+VOCABULARY = 30522
 
 
 class SmallPhotos(torch.nn.Module):

@@ -15,7 +15,8 @@ import harness
 import numpy as np
 import pandas as pd
 import torch
-from cases import CASES, Arrays, Task
+from cases import CASES
+from tasks import Arrays, Task
 
 import lissom
 
@@ -36,6 +37,12 @@ def batches(task: Task, inputs: list, size: int) -> list[Arrays]:
     return [task.encode(full[start : start + size]) for start in range(0, len(full), size)]
 
 
+def joined(parts: list[np.ndarray]) -> np.ndarray:
+    """Outputs for each token are padded to the longest text."""
+    longest = max(part.shape[1] for part in parts)
+    return np.concatenate([np.pad(part, {1: (0, longest - part.shape[1])}) for part in parts])
+
+
 def in_turns(task: Task, contenders: dict[str, Callable], inputs: list, size: int) -> tuple[dict, dict]:
     """Each contender's outputs, and its milliseconds an input in each turn. No input is shown twice."""
     outputs, times = ({name: [] for name in contenders} for _ in range(2))
@@ -46,7 +53,7 @@ def in_turns(task: Task, contenders: dict[str, Callable], inputs: list, size: in
             began = time.perf_counter()
             outputs[name] += [contender(batch) for batch in turn]
             times[name].append(1000 * (time.perf_counter() - began) / (len(turn) * size))
-    return {name: np.concatenate(parts)[: len(inputs)] for name, parts in outputs.items()}, times
+    return {name: joined(parts)[: len(inputs)] for name, parts in outputs.items()}, times
 
 
 def reference(task: Task, cache: Path) -> np.ndarray:
@@ -56,7 +63,7 @@ def reference(task: Task, cache: Path) -> np.ndarray:
     if not (file := cache / "reference.npy").exists():
         original, inputs = in_full_precision(cache), batches(task, task.inputs, 8)
         np.testing.assert_allclose(original(inputs[0]), on_tensors(task.model)(inputs[0]), atol=2e-3)
-        np.save(file, np.concatenate([*map(original, inputs)])[: len(task.inputs)])
+        np.save(file, joined([*map(original, inputs)])[: len(task.inputs)])
     return np.load(file)
 
 

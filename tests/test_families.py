@@ -86,8 +86,8 @@ def test_what_is_not_understood_is_refused_by_name(options, named):
 def test_an_unsupported_model_is_named(tmp_path):
     with pytest.raises(lissom.ModelError, match=r"no anatomy for ResNet.*ViT"):
         Loader().load(timm.create_model("resnet10t"), needs_anatomy=True)
-    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["BertForTokenClassification"]}))
-    with pytest.raises(lissom.ModelError, match="BertForTokenClassification is not supported"):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["BertForQuestionAnswering"]}))
+    with pytest.raises(lissom.ModelError, match="BertForQuestionAnswering is not supported"):
         Loader().load(tmp_path)
 
 

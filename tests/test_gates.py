@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -13,7 +15,7 @@ from lissom.nn.work import Use, multiply_adds
 from lissom.runtime import backends, pieces
 from lissom.runtime.workload import Workload
 
-GATED = [family for family in toys.FAMILIES if "swin" not in family]
+GATED = [family for family in toys.FAMILIES if not re.search("swin|tagger|modernbert|qwen3|dinov3", family)]
 
 
 def fickle(family):

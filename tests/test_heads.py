@@ -138,7 +138,7 @@ def test_swins_windows_are_put_back_on_the_image():
     assert maps.rollout.shape == (16, 16) and maps.rollout.sum() == pytest.approx(1, abs=1e-4)
 
 
-@pytest.mark.parametrize("family", [name for name in toys.FAMILIES if name != "mpnet-embedder"])
+@pytest.mark.parametrize("family", [name for name in toys.FAMILIES if "embedder" not in name])
 def test_every_family_gives_its_converted_encoders_statistics_at_any_batch_size(family, tmp_path):
     model = toys.upstream(family)
     original, inputs = open_model(model, Overrides()), toys.inputs_for(model, 3)

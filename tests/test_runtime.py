@@ -181,7 +181,7 @@ def test_a_damaged_folder_is_refused_with_the_cause(damage, message, spare):
 
 @pytest.mark.parametrize(
     ("number", "kind"),
-    [(1, "photos"), (1, "text"), (2, "photos"), (3, "photos"), (4, "photos"), (4, "text"), (4, "guarded")],
+    [*((number, "photos") for number in (1, 2, 3, 4)), (1, "text"), (4, "text"), (4, "guarded"), (5, "text")],
 )
 def test_each_format_still_gives_the_same_answers(number, kind):
     stored = FIXTURES / f"format-{number}"

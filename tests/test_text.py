@@ -13,10 +13,12 @@ from sentence_transformers.sentence_transformer import modules
 
 import lissom
 from lissom.compress.distillation import Distill
+from lissom.compress.quantization import with_int8_words
 from lissom.compress.shape import Prune
 from lissom.data.augment import augment
-from lissom.models.convert import convert
+from lissom.models.convert import anatomy_of, convert
 from lissom.models.loading import Loader
+from lissom.runtime import folder
 
 TEXTS = [*toys.sentences(11), "", "  W3 W4  ", " ".join(toys.WORDS[7:] * 2)]
 QUIET = {"quiet": True, "device": "cpu"}
@@ -159,3 +161,18 @@ def test_an_embedder_keeps_its_index_and_its_folder_stands_alone(tmp_path):
     np.testing.assert_allclose(pd.read_csv(tmp_path / "v.csv").filter(like="embedding_"), vectors, atol=1e-6)
     rows = map(json.loads, (tmp_path / "v.jsonl").read_text().splitlines())
     np.testing.assert_allclose([row["embedding"] for row in rows], vectors, atol=1e-6)
+
+
+@pytest.mark.parametrize("runtime", ["openvino", "onnxruntime", "pytorch"])
+def test_a_large_table_of_words_is_stored_in_8_bits(runtime, tmp_path):
+    config = transformers.BertConfig(**toys._BERT | {"vocab_size": 20_000})
+    upstream = toys.shaken(transformers.BertForSequenceClassification(config))
+    small, inputs = with_int8_words(convert(anatomy_of(upstream))), toys.inputs_for(upstream, 8)
+    folder.write_model(tmp_path, toys.as_model(small))
+    assert all(
+        (tmp_path / name).stat().st_size < 2 * small.parameter_count
+        for name in (folder.GRAPH, folder.WEIGHTS)
+    )
+    outputs = lissom.load(tmp_path, runtime=runtime, device="cpu")(**inputs)
+    torch.testing.assert_close(outputs, upstream(**inputs).logits.detach(), atol=0.05, rtol=0)
+    assert not with_int8_words(toys.encoder("bert")).spec.stem.int8

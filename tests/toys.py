@@ -20,7 +20,9 @@ from lissom.data.labels import Classes
 from lissom.data.texts import TextPreprocessing
 from lissom.models import sentence
 from lissom.models.convert import anatomy_of, convert
+from lissom.models.families.bert import SentenceModel
 from lissom.models.model import Model
+from lissom.nn import HeadSpec
 from lissom.runtime.backends import PYTORCH
 from lissom.search.plan import Plan
 
@@ -47,6 +49,9 @@ _DISTIL = {
     "vocab_size": len(WORDS),
     "num_labels": 5,
 }
+MODERN = _BERT | {"local_attention": 8, "pad_token_id": 0}
+MODERN |= {"cls_token_id": 2, "bos_token_id": 2, "sep_token_id": 3, "eos_token_id": 3}
+GROUPED = _BERT | {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 8, "pad_token_id": 0}
 _TEXT_TOWER = _BODY | {
     "num_hidden_layers": 1,
     "intermediate_size": 8,
@@ -89,6 +94,7 @@ IMAGE_FAMILIES = {
         "Dinov2WithRegistersModel", "Dinov2WithRegisters", **_DINO, use_swiglu_ffn=True
     ),
     "dinov2-classifier": _hf("Dinov2WithRegistersForImageClassification", "Dinov2WithRegisters", **_DINO),
+    "dinov3": _hf("DINOv3ViTModel", "DINOv3ViT", **_VIT, num_register_tokens=2),
     "clip": _hf("CLIPModel", "CLIP", vision_config=_VIT, text_config=_TEXT_TOWER, projection_dim=12),
     "siglip": _hf("SiglipVisionModel", "SiglipVision", **_VIT | {"image_size": 51}),
     "swin": _hf("SwinForImageClassification", "Swin", image_size=SIZE, num_labels=5, **_SWIN),
@@ -104,7 +110,15 @@ TEXT_FAMILIES = {
     "roberta": _hf("RobertaForSequenceClassification", "Roberta", **_BERT),
     "xlm-roberta": _hf("XLMRobertaForSequenceClassification", "XLMRoberta", **_BERT | {"num_labels": 1}),
     "mpnet": _hf("MPNetForSequenceClassification", "MPNet", **_BERT),
+    "bert-tagger": _hf("BertForTokenClassification", "Bert", **_BERT),
     "mpnet-embedder": lambda: sentence.assemble(_hf("MPNetModel", "MPNet", **_BERT)(), None, 0),
+    "modernbert": _hf("ModernBertForSequenceClassification", "ModernBert", **MODERN),
+    "qwen3-embedder": lambda: SentenceModel(
+        _hf(
+            "Qwen3Model", "Qwen3", **GROUPED, use_sliding_window=True, sliding_window=6, max_window_layers=2
+        )(),
+        HeadSpec("embedding", ("last",), "none", normalise=True),
+    ),
 }
 FAMILIES = IMAGE_FAMILIES | TEXT_FAMILIES
 # These have no anatomy.

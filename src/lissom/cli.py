@@ -52,6 +52,8 @@ Interpolation = Annotated[str | None, _option("Model", "Such as bilinear or bicu
 Output = Annotated[str | None, _option("Model", "tokens, for patch features. Default: pooled.")]
 Tokenizer = Annotated[str | None, _option("Model", "A name or folder, if the model has none.")]
 Prompt = Annotated[str | None, _option("Model", "Text to put before each input, or its name.")]
+QueryPrompt = Annotated[str | None, _option("Model", "For an embedder's queries. Default: its own.")]
+DocumentPrompt = Annotated[str | None, _option("Model", "For an embedder's documents. Default: its own.")]
 MaxLength = Annotated[int | None, _option("Model", "Tokens to read of each text.")]
 TextColumn = Annotated[str | None, _option("Data", "Of a table. Default: text.")]
 PairColumn = Annotated[
@@ -177,6 +179,8 @@ def slim(
     output: Output = None,
     tokenizer: Tokenizer = None,
     prompt: Prompt = None,
+    query_prompt: QueryPrompt = None,
+    document_prompt: DocumentPrompt = None,
     max_length: MaxLength = None,
     precision: Precision = None,
     no_special_tokens: NoSpecialTokens = False,
@@ -231,6 +235,8 @@ def inspect(
     output: Output = None,
     tokenizer: Tokenizer = None,
     prompt: Prompt = None,
+    query_prompt: QueryPrompt = None,
+    document_prompt: DocumentPrompt = None,
     max_length: MaxLength = None,
     no_special_tokens: NoSpecialTokens = False,
     chat_template: ChatTemplate = False,
@@ -289,6 +295,8 @@ def distill(
     interpolation: Interpolation = None,
     tokenizer: Tokenizer = None,
     prompt: Prompt = None,
+    query_prompt: QueryPrompt = None,
+    document_prompt: DocumentPrompt = None,
     max_length: MaxLength = None,
     quiet: Quiet = False,
     debug: Debug = False,
@@ -342,6 +350,8 @@ def compare(
     output: Output = None,
     tokenizer: Tokenizer = None,
     prompt: Prompt = None,
+    query_prompt: QueryPrompt = None,
+    document_prompt: DocumentPrompt = None,
     max_length: MaxLength = None,
     debug: Debug = False,
 ) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from lissom.errors import some
 
-Task = Literal["classes", "multi-label", "regression", "embedding", "tokens"]
+Task = Literal["classes", "multi-label", "regression", "embedding", "tokens", "entities"]
 Measure = Literal[
     "accuracy",
     "neighbour accuracy",
@@ -20,6 +20,8 @@ Measure = Literal[
     "nDCG@10",
     "ranking kept",
     "same first result",
+    "entity F1",
+    "same entities",
 ]
 
 
@@ -65,11 +67,11 @@ class Quality:
 
     @property
     def heading(self) -> str:
-        return self.measure.capitalize() if self.measure.islower() else self.measure
+        return self.measure if self.measure == "nDCG@10" else self.measure[0].upper() + self.measure[1:]
 
     @property
     def by_labels(self) -> bool:
-        return self.measure in ("accuracy", "neighbour accuracy", "nDCG@10")
+        return self.measure in ("accuracy", "neighbour accuracy", "nDCG@10", "entity F1")
 
 
 @dataclass(frozen=True)

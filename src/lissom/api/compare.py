@@ -13,21 +13,26 @@ from lissom.api.load import PathLike, is_lissoms, load
 from lissom.api.outputs import Inputs, checked_file
 from lissom.api.tables import TABLE_SUFFIXES, write_table
 from lissom.data.batch import Batch
-from lissom.data.labels import UNLABELLED, Classes, match_labels, present, relevance
+from lissom.data.entities import Gold, trimmed
+from lissom.data.labels import UNLABELLED, Classes, present
 from lissom.data.pool import Reader, nothing_readable
 from lissom.data.sources import Example, TableOptions, drawn, queries_of, source_for
-from lissom.errors import ModelError, OptionError, some
+from lissom.errors import ModelError, OptionError, UnreadableError, some
 from lissom.metrics.classification import assess_answers
+from lissom.metrics.entities import Span, assess_spans
 from lissom.metrics.metric import Truth
-from lissom.metrics.tasks import metric_of
 from lissom.models.adapted import Adapted
 from lissom.report import pages, text
 from lissom.results import Estimate, Quality
 from lissom.runtime import atomic
 from lissom.runtime.backends import Program, Runner, able_to_run
-from lissom.runtime.serving import Answer, ServedModel
+from lissom.runtime.entities import Found
+from lissom.runtime.serving import ServedModel
 from lissom.runtime.timing import MOST_TIMED, summarise, time_in_turns, timing_batches
 from lissom.runtime.workload import Workload
+from lissom.search.labelling import labelling_of
+
+_COLUMNS = {"nDCG@10": "ndcg_at_10", "ranking kept": "ranking_kept", "entity F1": "entity_f1"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -101,7 +106,7 @@ def compare(
     ]
     first, task = loaded[0], loaded[0].task
     for model, name in zip(loaded, names, strict=True):
-        same_shape = task == "classes" or model.output_shape == loaded[0].output_shape
+        same_shape = task in ("classes", "entities") or model.output_shape == loaded[0].output_shape
         if (model.task, model.is_text, same_shape) != (task, first.is_text, True):
             raise ModelError(
                 f"{name} does not take and give what {names[0]} does; compare models of one task"
@@ -110,13 +115,12 @@ def compare(
     reading = TableOptions(text_column, image_column, label_column, encoding, pair_column)
     source = source_for(first.preprocessing, reading, task=task, classes=first.classes, labels=not no_labels)
     examples = source.read(data)
-    classes, labels = match_labels(task, first.classes, [example.label for example in examples])
+    labelling = labelling_of(first.source, examples)
+    classes, labels = labelling.classes, labelling.labels
     allowed = present(task, labels) if only_classes else None
-    if ranks := first.source.ranks(queries_of(examples)):
-        labels = relevance([example.label for example in examples])
     for model in loaded[1:]:
         source_for(model.preprocessing).check_pairs(examples)
-    rows = np.sort(drawn(examples, labels, limit, seed))
+    rows = np.sort(drawn(examples, labelling.strata(labels), limit, seed))
     examples, labels = [examples[row] for row in rows], labels[rows]
     passes = [
         _Pass(model, name, examples, classes, allowed) for model, name in zip(loaded, names, strict=True)
@@ -129,11 +133,13 @@ def compare(
     good = [example for example, ok in zip(examples, readable, strict=True) if ok]
     if task == "classes":
         scores = [assess_answers(answers, outputs[0], truth, classes.names) for answers in outputs]
+    elif task == "entities":
+        gold = Gold(first.classes, [example.entities for example in good])
+        scores = [assess_spans(spans.tolist(), outputs[0].tolist(), gold.spans) for spans in outputs]
     else:
         tensors = [*map(torch.from_numpy, outputs)]
-        queries = queries_of(good) if ranks else None
-        metric = metric_of(task, tensors[0], labels, classes.names, queries=queries)
-        scores = [metric.assess(own, Truth(tensors[0], truth, None, queries)) for own in tensors]
+        metric = labelling.metric(whole := Truth(tensors[0], labels, None, queries_of(good)))
+        scores = [metric.assess(own, whole._replace(labels=truth)) for own in tensors]
 
     table = pd.DataFrame({"model": names, "inputs": len(good)}).join(_qualities(scores))
     if any(model.source.detector for model in loaded):
@@ -170,7 +176,10 @@ def compare(
 
 
 class _Pass:
-    """One model's outputs. Of a classifier, only its answer among the first model's `classes`, or -1."""
+    """One model's outputs. Of a classifier, only its answer among the first model's `classes`, or -1.
+
+    Of a token classifier, its spans.
+    """
 
     def __init__(
         self,
@@ -186,21 +195,25 @@ class _Pass:
             raise ModelError(f"{name} has none of the first model's classes; name them alike with --labels")
         self.readable, self.truncated, self.unfamiliar = np.zeros(len(examples), bool), 0, 0
         self.unreadable: dict[str, str] = {}
-        self.outputs = (
-            np.zeros(len(examples), int)
-            if decides
-            else np.zeros((len(examples), *model.output_shape), np.float32)
+        tags = model.task == "entities"
+        self.outputs = np.zeros(
+            (len(examples), *(() if decides or tags else model.output_shape)),
+            object if tags else int if decides else np.float32,
         )
-        for row, answer in enumerate(model.answer(examples)):
-            if isinstance(answer, Answer):
+        for row, answer in enumerate(model.find_entities(examples) if tags else model.answer(examples)):
+            if isinstance(answer, UnreadableError):
+                self.unreadable[examples[row].name] = str(answer)
+                continue
+            self.readable[row] = True
+            self.unfamiliar += answer.unfamiliar
+            if isinstance(answer, Found):
+                spans = (Span(one["start"], one["end"], one["label"]) for one in answer.entities)
+                self.outputs[row] = {trimmed(str(examples[row].fetch()), span) for span in spans}
+            else:
                 self.outputs[row] = (
                     places[eligible[answer.output[eligible].argmax()]] if decides else answer.output
                 )
-                self.readable[row] = True
                 self.truncated += answer.truncated
-                self.unfamiliar += answer.unfamiliar
-            else:
-                self.unreadable[examples[row].name] = str(answer)
 
 
 def _qualities(scores: list[Quality]) -> pd.DataFrame:
@@ -208,7 +221,7 @@ def _qualities(scores: list[Quality]) -> pd.DataFrame:
     for score in scores:
         row = {}
         if score.by_labels or score.measure == "ranking kept":
-            name = {"nDCG@10": "ndcg_at_10", "ranking kept": "ranking_kept"}.get(score.measure, "accuracy")
+            name = _COLUMNS.get(score.measure, "accuracy")
             loss = Estimate(0.0, 0.0, 0.0) if score is scores[0] else score.loss
             row = {name: score.score, "lost": loss.value, "lost_low": loss.low, "lost_high": loss.high}
         row[score.agreement_measure.replace(" ", "_")] = score.agreement.value

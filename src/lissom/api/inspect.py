@@ -114,10 +114,9 @@ def inspect(
             reading.refuse_for_encoder()
             refuse_given("an encoder", max_memory=max_memory)
             opened = open_model(model, options, any_head=True, needs_anatomy=True)
-            datasets = read(
-                opened.preprocessing,
-                None if getattr(opened.preprocessing, "pairs", "refused") == "refused" else opened.task,
-            )
+            takes_pairs = getattr(opened.preprocessing, "pairs", "refused") != "refused"
+            has_own_columns = takes_pairs or opened.task in ("embedding", "entities")
+            datasets = read(opened.preprocessing, opened.task if has_own_columns else None)
         adaptive, name, revision = opened.is_adaptive, opened.name, opened.revision
         if not language:
             dtype = reading.dtype(torch.float32, workload.device)

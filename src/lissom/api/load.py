@@ -48,6 +48,8 @@ class Overrides:
     interpolation: str | None = None
     tokenizer: Any = None
     prompt: str | None = None
+    query_prompt: str | None = None
+    document_prompt: str | None = None
     max_length: int | None = None
 
     @classmethod
@@ -93,6 +95,12 @@ class Overrides:
             )
         if self.prompt is not None:
             model.prompted(self.prompt)
+        for side, prompt in (("query", self.query_prompt), ("document", self.document_prompt)):
+            if prompt is not None:
+                if model.task != "embedding" or not isinstance(preprocessing, TextPreprocessing):
+                    raise OptionError(f"--{side}-prompt is for embedders of text; drop it")
+                prompts = preprocessing.prompts | {side: model.prompted(prompt).prompt}
+                preprocessing = replace(preprocessing, prompts=prompts)
         if self.output == "tokens":
             if not anatomy:
                 raise OptionError("--output tokens needs a vision transformer; drop the option")
@@ -236,7 +244,8 @@ def load(
     `runtime` limits the choice to "openvino", "onnxruntime" or "pytorch". If the model escalates, an `effort`
     below 1 trades quality for speed, and one above 1 the reverse. `overrides` are `revision`, `arch`,
     `weights_key`, `labels` and `output`; for photos `mean`, `std`, `resize`, `fit` and `interpolation`; and
-    for text `tokenizer`, `prompt` and `max_length`. A model that is already loaded keeps those not given.
+    for text `tokenizer`, `prompt`, `query_prompt`, `document_prompt` and `max_length`.
+    A model that is already loaded keeps those not given.
     """
     options = Overrides.of(overrides)
     if is_lissoms(model):

@@ -1,9 +1,10 @@
 """`run`: a model's answers for some inputs."""
 
+import json
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
-from itertools import compress, islice
+from itertools import batched, compress, islice
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -18,6 +19,7 @@ from lissom.errors import OptionError, legible
 from lissom.report.text import for_terminal
 from lissom.results import Task
 from lissom.runtime import atomic
+from lissom.runtime.entities import Found
 from lissom.runtime.serving import Answer, ServedModel
 
 _ROWS_A_PART, _VALUES_A_PART = 4096, 4_000_000
@@ -37,7 +39,8 @@ def run(
     """A row for each photo or text in `inputs`: the `input`, its answer, and an `error` if it is unreadable.
 
     A classifier's answer is a `label` and its `probability`; with `top` above 1, `label_2` and so on
-    follow. `out` is a .csv or .jsonl file for the table, or a .npy file for the raw outputs (inputs, ...),
+    follow. A token classifier's is its `entities`.
+    `out` is a .csv or .jsonl file for the table, or a .npy file for the raw outputs (inputs, ...),
     NaN where an input failed. `options` are as for `load`.
     """
     parts = run_in_parts(
@@ -74,13 +77,18 @@ def run_in_parts(
     loaded, suffix = load(model, **options), target.suffix.lower() if target else ".csv"
     if loaded.task == "tokens" and suffix != ".npy":
         raise OptionError("patch features do not fit in a table; write them with -o FILE.npy")
+    if loaded.task == "entities" and suffix == ".npy":
+        raise OptionError("entities do not fit in an array; write them with -o FILE.jsonl or FILE.csv")
     reading = TableOptions(text_column, image_column, None, encoding, pair_column)
-    source = source_for(loaded.preprocessing, reading, task=loaded.task, classes=loaded.classes, whole=True)
+    source = source_for(
+        loaded.preprocessing, reading, task=loaded.task, classes=loaded.classes, whole=True, answers=True
+    )
     examples = [
         example
         for data in inputs
         for example in source.read([data] if loaded.is_text and is_literal_text(data) else data)
     ]
+    parts = _tagged(loaded, examples) if loaded.task == "entities" else _answered(loaded, examples, top)
     with ExitStack() as stack:
         stream = terminal
         if target:
@@ -90,14 +98,15 @@ def run_in_parts(
             np.lib.format.write_array_header_1_0(
                 stream, {"descr": "<f4", "fortran_order": False, "shape": shape}
             )
-        for number, (table, outputs) in enumerate(_answered(loaded, examples, top)):
+        for number, (table, outputs) in enumerate(parts):
             if stream and suffix == ".npy":
                 stream.write(outputs.astype("<f4", copy=False).data)
             elif stream and suffix == ".jsonl":
                 write_lines(table, stream)
             elif stream:
                 vectors = outputs if loaded.task == "embedding" else None
-                write_csv(table if target else for_terminal(table), stream, not number, vectors)
+                cells = table.assign(entities=_as_json) if loaded.task == "entities" else table
+                write_csv(cells if target else for_terminal(cells), stream, not number, vectors)
             yield table
 
 
@@ -128,6 +137,23 @@ def _answered(
         table = table.drop(list(errors)).reindex(table.index)
         table.insert(0, "input", names)
         yield table.assign(error=pd.Series(errors, dtype="str")), scores
+
+
+def _tagged(model: ServedModel, examples: list[Example]) -> Iterator[tuple[pd.DataFrame, np.ndarray]]:
+    """As `_answered`, with no raw outputs."""
+    columns = ["input", "entities", *["unfamiliar"] * bool(model.source.detector), "error"]
+    for part in batched(
+        zip(examples, model.find_entities(examples), strict=True), _ROWS_A_PART, strict=False
+    ):
+        rows = [
+            {"input": one.name} | (found._asdict() if isinstance(found, Found) else {"error": str(found)})
+            for one, found in part
+        ]
+        yield pd.DataFrame(rows, columns=columns).astype({"error": "str"}), np.empty(0)
+
+
+def _as_json(table: pd.DataFrame) -> pd.Series:
+    return table["entities"].map(json.dumps, na_action="ignore")
 
 
 def _columns(task: Task, outputs: np.ndarray, names: list[str], top: int) -> dict[str, Any]:

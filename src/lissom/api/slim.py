@@ -175,7 +175,7 @@ def slim(
         own_students = [Student.named(one, place) for place, one in enumerate(usable.students or ())]
         if misfit := [one.name for one in own_students if one.model.is_text != original.is_text]:
             raise OptionError(f"the student {misfit[0]} takes other inputs than the model; name another")
-        for name in protected if original.classes else ():
+        for name in protected if original.classes and original.task != "entities" else ():
             original.classes.find(name)
         replayed = read_plan(replay, folder.MANIFEST, Plan.from_json) if replay else None
         own_seed = seed if seed is not None else replayed.seed if replayed else 0

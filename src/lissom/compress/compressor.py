@@ -41,7 +41,10 @@ class Split:
         return Truth(self.outputs, self.pool.labels, self.groups, self.pool.queries)
 
     def subset(self, rows: np.ndarray) -> Split:
-        return Split(self.pool.subset(rows), self.outputs[rows], self.strata[rows], self.groups[rows])
+        pool, outputs = self.pool.subset(rows), self.outputs[rows]
+        if outputs.ndim == 3 and (lengths := pool.lengths) is not None:
+            outputs = outputs[:, : lengths.max(initial=1)]
+        return Split(pool, outputs, self.strata[rows], self.groups[rows])
 
     def sample(self, inputs: int | None, seed: int) -> Split:
         """A stratified one, so ordered that every prefix is stratified too."""

@@ -102,7 +102,8 @@ class Distiller:
         sample = self._view(first, model.device)
         wanted = self._teacher(sample).to(model.device)
         with torch.no_grad():
-            damage = 1 - float(functional.cosine_similarity(model.features(**sample), wanted, dim=-1).mean())
+            cosines = functional.cosine_similarity(model.features(**sample), wanted, dim=-1)
+        damage = 1 - float(cosines[wanted.any(-1)].mean())
         # A high rate forgets more than a few hundred inputs can teach, so a mild cut gets a low one.
         # There are far more texts than photos to a minute, and they bear a higher one.
         rate = (

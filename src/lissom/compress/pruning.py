@@ -97,9 +97,16 @@ def cut(
     for name, chosen in keep.items():
         sublayer, (up,) = sublayers[name], sublayers[name].up
         chosen = sorted(map(int, chosen))
-        every = torch.arange(sublayer.down.in_features, device=model.device)
-        channels = every.view(-1, sublayer.unit_width)[chosen].flatten()
-        rows = torch.cat([channels + start for start in range(0, up.out_features, len(every))])
+        # The rows of `up` are queries, keys and values; or neurons, after any gates.
+        inner, attends = sublayer.down.in_features, name.endswith("attention")
+        sizes = (
+            [inner, *[(up.out_features - inner) // 2] * 2]
+            if attends
+            else [inner] * (up.out_features // inner)
+        )
+        parts = torch.arange(up.out_features, device=model.device).split(sizes)
+        channels, *others = (part.view(sublayer.units, -1)[chosen].flatten() for part in parts)
+        rows = torch.cat([channels, *others])
         down = sublayer.down.weight[:, channels], sublayer.down.bias.detach()
         if usage:
             down = refit(sublayer.down.weight, sublayer.down.bias, usage[name].gram, channels)

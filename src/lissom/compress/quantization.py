@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from lissom.compress.compressor import Compressor, Step
 from lissom.data.batch import Batch, batch_size
 from lissom.models.hooks import watching
 from lissom.models.importance import FisherSample, sensitivities
-from lissom.nn import Encoder, Int8Linear
+from lissom.nn import Encoder, Int8Linear, WordSpec
 from lissom.runtime.workload import has_fast_bf16, return_free_memory
 
 _SMOOTHINGS = (0.0, 0.25, 0.5)
@@ -109,6 +109,16 @@ def quantise(
     return _with_layers(model, {name: options[name][int(errors[name].argmin())] for name in worthwhile})
 
 
+def with_int8_words(model: Encoder) -> Encoder:
+    """If its table of words is most of a model, with each word's vector in 8 bits."""
+    stem, words = model.spec.stem, model.state_dict().get("stem.words", torch.empty(0))
+    if not isinstance(stem, WordSpec) or 2 * words.numel() < model.parameter_count:
+        return model
+    steps = words.abs().amax(1, keepdim=True).clamp_min(1e-12) / 127
+    weights = {"stem.words": (words / steps).round().to(torch.int8), "stem.word_steps": steps}
+    return model.changed(weights, stem=replace(stem, int8=True))
+
+
 def quantise_for_timing(model: Encoder) -> Encoder:
     """An int8 model with made-up ranges: as fast as a calibrated one, and of no other use."""
 
@@ -137,4 +147,5 @@ class Quantize(Step):
         quantised = quantise(
             plain, compressor.fisher_sample(plain), *batches, compressor.divergence(module, trial)
         )
-        return module.changed(quantised.state_dict(), int8=quantised.spec.int8)
+        module = module.changed(quantised.state_dict(), int8=quantised.spec.int8)
+        return with_int8_words(module) if module.spec.int8 else module

@@ -49,7 +49,8 @@ class Schedule:
 
 def methods(spec: EncoderSpec) -> list[Method]:
     """The ways in which this model can lose tokens."""
-    if spec.stem.window or len(spec.layers) < 2:
+    needs_all = spec.causal or spec.head.task == "entities" or "last" in spec.head.pools
+    if spec.stem.window or len(spec.layers) < 2 or needs_all:
         return []
     if spec.is_text:
         return ["drop"]
@@ -59,7 +60,7 @@ def methods(spec: EncoderSpec) -> list[Method]:
     allowed: dict[Method, bool] = {
         "merge": True,
         "drop": spec.head.task != "tokens",
-        "grid": untouched and even,
+        "grid": untouched and even and not spec.stem.rotary,
     }
     return [method for method, usable in allowed.items() if usable]
 

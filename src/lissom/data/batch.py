@@ -1,5 +1,7 @@
 """What every kind of preprocessing makes."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -33,3 +35,14 @@ def unpadded(ids: np.ndarray) -> Batch:
     """Texts (B, L) that are all of one length."""
     tensor = torch.from_numpy(ids).long()
     return {"input_ids": tensor, "attention_mask": torch.ones_like(tensor)}
+
+
+def at_length(outputs: torch.Tensor, length: int) -> torch.Tensor:
+    """A token classifier's (B, L, C), cut or padded with zeros."""
+    return torch.nn.functional.pad(outputs, (0, 0, 0, length - outputs.shape[1]))
+
+
+def concatenated(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The outputs for several batches. Those that have a row for each token are padded to the longest."""
+    longest = max(part.shape[1] for part in parts)
+    return torch.cat([part if part.shape[1] == longest else at_length(part, longest) for part in parts])

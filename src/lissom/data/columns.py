@@ -12,6 +12,7 @@ _IMAGE_NAMES = (
     *("image_path", "file_name", "filename", "file_path", "filepath", "path", "file"),
 )
 _LABEL_NAMES = ("label", "labels", "label_text", "label_name", "label_id")
+_WORD_NAMES, _SPAN_NAMES, _TAG_NAMES = ("tokens", "words"), ("entities", "spans"), ("ner_tags", "tags")
 _LABEL_LIKE = re.compile(
     r"(.*_)?(labels?|targets?|class(es)?|category|categories|sentiment|polarity|intent|topic|emotion|rating"
     r"|stars|species|breed|tag|truth|gold)(_?(id|idx|index|name|text|str))?|y|y_true|label_?\d+"
@@ -54,6 +55,7 @@ class Layout(NamedTuple):
     label_like: tuple[Any, ...]  # with no `label`, those that may hold labels
     second_text: Any
     tensors: tuple[str, ...]  # those that go with `input_ids`
+    words: bool = False  # whether an input is a list of them
 
     @property
     def names(self) -> list[Any]:
@@ -70,10 +72,17 @@ class Columns:
     is_text: bool = False
     scores_pairs: bool = False  # whether the model could be a cross-encoder
     second: str | None = None  # of pairs
+    entities: bool = False  # whether the model is a token classifier
+    retrieves: bool = False  # whether pairs are an embedder's queries and documents
 
     @property
     def input_names(self) -> tuple[str, ...]:
-        return (self.input,) if self.input else ("text", "input_ids") if self.is_text else _IMAGE_NAMES
+        texts = ("text", *_WORD_NAMES * self.entities, "input_ids")
+        return (self.input,) if self.input else texts if self.is_text else _IMAGE_NAMES
+
+    @property
+    def _label_names(self) -> tuple[str, ...]:
+        return (self.label,) if self.label else (_SPAN_NAMES + _TAG_NAMES) * self.entities + _LABEL_NAMES
 
     def is_header(self, cells: Collection[Any]) -> bool:
         return bool(self._known_pair(cells)) or not {*map(_plain, cells)}.isdisjoint(
@@ -81,20 +90,23 @@ class Columns:
         )
 
     def _known_pair(self, names: Collection[Any]) -> tuple[str, ...]:
-        plain = {*map(_plain, names)} if self.is_text and self.scores_pairs and not self.input else set()
+        takes_pairs = self.scores_pairs or self.retrieves
+        plain = {*map(_plain, names)} if self.is_text and takes_pairs and not self.input else set()
         return next((pair for pair in _PAIRS if plain.issuperset(pair)), ())
 
     def is_label(self, name: object) -> bool:
-        return _plain(name) in map(_plain, (self.label,) if self.label else _LABEL_NAMES)
+        return _plain(name) in map(_plain, self._label_names)
 
     def among(self, names: Collection[Any], prefer_ids: bool = False) -> Layout:
         """The layout of a table with these columns. A label column need only exist if the user names it."""
-        has_ids = self.is_text and prefer_ids and not self.input and "input_ids" in names
+        has_ids = self.is_text and prefer_ids and not (self.input or self.entities) and "input_ids" in names
         own = "input_ids" if has_ids and not self.second else find(names, *self.input_names)
         known = () if own is not None else self._known_pair(names)
         own = find(names, known[0]) if known else own
         second = find(names, self.second or (*known[1:], "text_pair")[0]) if self.is_text else None
-        label = find(names, *((self.label,) if self.label else _LABEL_NAMES))
+        label = find(names, *self._label_names)
+        if self.entities and not self.input and _plain(label) in _TAG_NAMES:
+            own = find(names, *_WORD_NAMES) or own
         for found, wanted, option in (
             (own, self.input or ("text" if self.is_text else "image"), "text" if self.is_text else "image"),
             (label, self.label, "label"),
@@ -122,4 +134,4 @@ class Columns:
                 "name both with --text-column and --pair-column, or drop it"
             )
         tensors = tuple(name for name in ("attention_mask", "token_type_ids") if name in others)
-        return Layout(own, label, tuple(like), second, tensors)
+        return Layout(own, label, tuple(like), second, tensors, self.entities and _plain(own) in _WORD_NAMES)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lissom.data import pairs
+from lissom.data import entities, pairs
 from lissom.data.columns import Columns, Layout
 from lissom.data.labels import is_missing
 from lissom.data.pair_template import Pair
@@ -61,6 +61,8 @@ def _split_record(row: Mapping[Any, Any], columns: Columns, layout: Layout) -> t
     item, cells = row.get(layout.input), {name: row.get(name) for name in names}
     if not columns.is_text:
         return _image(item), cells
+    if layout.words:
+        return _text(entities.text_of_words(item)), cells
     if layout.second_text is not None and not is_missing(row.get(layout.second_text)):
         return paired(item, row[layout.second_text]), cells
     tensors = {name: _array(row[name]) for name in layout.tensors if not is_missing(row.get(name))}

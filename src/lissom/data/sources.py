@@ -7,18 +7,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from lissom.data import folders, hub, pairs, rows, splits, tables, text_files
+from lissom.data import entities, folders, hub, pairs, retrieval, rows, splits, tables, text_files
 from lissom.data.columns import Columns, Layout
 from lissom.data.images import as_unreadable
 from lissom.data.label_columns import chosen_labels
-from lissom.data.labels import Classes, Label, is_missing, label_of
+from lissom.data.labels import Classes, Label, is_missing, label_of, relevance
 from lissom.data.literal import is_literal_text
 from lissom.data.pair_template import Pair
 from lissom.data.tensors import TensorPreprocessing
@@ -47,6 +47,8 @@ class Example(NamedTuple):
     fetch: Callable[[], object]  # gives a path, a picture, a text or a tensor; or why there is none
     label: Label
     pair: Pair | None = None  # what `fetch` gives, if that is two texts
+    entities: entities.Labelled | None = None  # in the place of a label
+    anchor: str | None = None  # of a query or a document
 
 
 @dataclass(frozen=True)
@@ -129,8 +131,15 @@ class Source:
             examples = self._from_stream(hub.undecoded(data), data)
         if not examples:
             raise DataError("the data is empty; give at least one input")
+        examples = examples if self.labels else [example._replace(label=None) for example in examples]
+        if self.columns.retrieves and (paired := [one for one in examples if one.pair]):
+            texts = retrieval.sides(
+                (cast(Pair, one.pair) for one in paired), relevance([one.label for one in paired])
+            )
+            broken = [one._replace(label=None) for one in examples if not one.pair]
+            return [*(_held(text, 0)._replace(anchor=text.anchor) for text in texts), *broken]
         self.check_pairs(examples)
-        return examples if self.labels else [example._replace(label=None) for example in examples]
+        return examples
 
     def check_pairs(self, examples: list[Example]) -> None:
         """Refuses pairs of texts for a model of single ones, and the reverse."""
@@ -283,6 +292,8 @@ class Source:
     ) -> list[Example]:
         """The examples, with the labels of whichever column holds them."""
         columns = {name: [own.get(name) for own in cells] for name in tables.names_in(cells)}
+        if self.columns.entities:
+            return self._with_entities(examples, columns, dataset, class_names)
         examples = self._with_pairs(examples, columns) if self.columns.is_text else examples
         if not self.labels or not columns:
             return examples
@@ -292,6 +303,28 @@ class Source:
         # Only commands that measure quality draw a sample, so only they need to hear of a column left unused.
         labels = chosen_labels(columns, self.columns, self.task, self.classes, warn=not self.whole)
         return [example._replace(label=label) for example, label in zip(examples, labels, strict=True)]
+
+    def _with_entities(
+        self,
+        examples: list[Example],
+        columns: Mapping[Any, list[Any]],
+        dataset: object,
+        class_names: Mapping[Any, list[str]],
+    ) -> list[Example]:
+        name = next((one for one in columns if one is rows.SECOND or self.columns.is_label(one)), None)
+        if name is None or not self.labels:
+            return examples
+        tags = (
+            class_names.get(name)
+            or self.class_names(dataset, name)
+            or [*(self.classes or Classes.named(())).names]
+        )
+        return [
+            one._replace(entities=partial(entities.spans_in, text, cell, tags))
+            if isinstance(text := one.fetch(), str) and not is_missing(cell)
+            else one
+            for one, cell in zip(examples, columns[name], strict=True)
+        ]
 
     def _with_pairs(self, examples: list[Example], columns: dict[Any, list[Any]]) -> list[Example]:
         """If the second items of the rows are texts, their third take their place among the `columns`."""
@@ -322,7 +355,7 @@ class Source:
         if isinstance(features := getattr(dataset, "features", None), Mapping):
             # A transform or a collator may have renamed the column.
             own = column if column in features else next(filter(self.columns.is_label, features), None)
-            return getattr(features.get(own), "names", None)
+            return getattr(getattr(features.get(own), "feature", features.get(own)), "names", None)
         classes = getattr(dataset, "wnids", None) or getattr(dataset, "classes", None)
         return (
             None if classes is None or getattr(dataset, "target_transform", None) else list(map(str, classes))
@@ -337,8 +370,12 @@ def source_for(
     classes: Classes | None = None,
     whole: bool = False,
     labels: bool = True,
+    answers: bool = False,
 ) -> Source:
-    """A reader of DATA for a model with this preprocessing and, if they are known, this task and classes."""
+    """A reader of DATA for a model with this preprocessing and, if they are known, this task and classes.
+
+    Unless each row needs one of the model's `answers`, an embedder's pairs are queries and documents.
+    """
     is_text, table = isinstance(preprocessing, TextPreprocessing), table or TableOptions()
     if table.image_column if is_text else table.text_column or table.pair_column:
         given, takes = ("image", "text") if is_text else ("text" if table.text_column else "pair", "photos")
@@ -353,7 +390,10 @@ def source_for(
         table.text_column or table.image_column,
         task in ("classes", "regression", "multi-label"),
     )
-    columns = Columns(named, table.label_column, is_text, scores_pairs, table.pair_column)
+    retrieves = is_text and task == "embedding" and not answers
+    columns = Columns(
+        named, table.label_column, is_text, scores_pairs, table.pair_column, task == "entities", retrieves
+    )
     tensors = isinstance(preprocessing, TensorPreprocessing)
     return Source(
         columns,
@@ -375,8 +415,11 @@ def queries_of(examples: Sequence[Example]) -> np.ndarray | None:
 
 
 def drawn(examples: Sequence[Example], strata: np.ndarray, limit: int | None, seed: int) -> np.ndarray:
-    """As `splits.draw`, but of pairs it takes each query's rows together."""
-    if (queries := queries_of(examples)) is None:
+    """As `splits.draw`, but of pairs it takes each query's rows together; or a document and its queries."""
+    anchored = any(one.anchor for one in examples)
+    if (
+        queries := splits.strata_of(one.anchor for one in examples) if anchored else queries_of(examples)
+    ) is None:
         return splits.draw(strata, limit, seed)
     firsts = np.random.default_rng(seed).permutation(queries.max() + 1)
     return firsts[queries].argsort(kind="stable")[:limit]

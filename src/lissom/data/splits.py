@@ -52,6 +52,16 @@ def three_ways(
     return train, steering, final
 
 
+def merged(groups: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The smallest groups (N,) that keep both kinds whole."""
+    from scipy import sparse
+    from scipy.sparse import csgraph
+
+    own, other = (np.unique(side, return_inverse=True)[1] for side in (groups, others))
+    links = sparse.coo_array((np.ones(len(own)), (own, len(own) + other)), (2 * len(own),) * 2)
+    return csgraph.connected_components(links, directed=False)[1][own]
+
+
 def balanced_weights(strata: np.ndarray) -> np.ndarray:
     """Chances (N,) that lift rare strata half-way, on a log scale, to the common ones."""
     _, inverse, counts = np.unique(strata, return_inverse=True, return_counts=True)

@@ -10,7 +10,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lissom.data import delimited, text_files
+from lissom.data import conll, delimited, text_files
 from lissom.data.columns import Columns, Layout
 from lissom.errors import DataError, UnreadableError, first_line, some
 
@@ -26,7 +26,8 @@ class Table(NamedTuple):
 def read(path: Path, columns: Columns, encoding: str | None = None) -> Table:
     """The rows of a table, or the lines of a text file."""
     suffix = text_files.suffix_of(path)
-    if suffix not in text_files.TEXT_SUFFIXES | TABLE_SUFFIXES:
+    is_conll = columns.entities and suffix in conll.SUFFIXES
+    if not is_conll and suffix not in text_files.TEXT_SUFFIXES | TABLE_SUFFIXES:
         raise DataError(
             f"the model takes text, and {path} is not a .txt, .csv, .tsv, .json, .jsonl, .xlsx or "
             ".parquet file"
@@ -42,6 +43,8 @@ def read(path: Path, columns: Columns, encoding: str | None = None) -> Table:
             raise DataError(f"{path} is empty; give at least one input")
         if suffix in (".json", ".jsonl", ".ndjson"):
             return _json(content, suffix == ".json", columns)
+        if columns.entities and suffix != ".csv" and (sentences := conll.sentences(content, is_conll)):
+            return Table(sentences, Columns(is_text=True, entities=True).among(sentences[0]))
         if suffix in TABLE_SUFFIXES or (suffix == ".txt" and delimited.is_table(content, columns)):
             return _of_cells(delimited.read(content, "," if suffix == ".csv" else "\t", columns), columns)
         return Table([line for line in content.split("\n") if line.strip()])
@@ -106,6 +109,7 @@ def _parquet(path: Path, columns: Columns) -> Table:
         # The `datasets` library stores the names of its classes here.
         stated = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
         features = stated.get("info", {}).get("features", {})
+        features = {name: own.get("feature", own) for name, own in features.items() if isinstance(own, dict)}
         names = {name: own["names"] for name, own in features.items() if "names" in own}
         return Table(file.read(layout.names).to_pylist(), layout, names)
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -25,6 +25,13 @@ def _valid(text: str) -> str:
     except UnicodeError as error:
         raise UnreadableError("it is not valid Unicode") from error
     return text
+
+
+class Window(NamedTuple):
+    """A part of a text, which overlaps its neighbours."""
+
+    ids: np.ndarray  # (length,) with the special tokens
+    own: slice  # the places among those that no other window sees with more around them
 
 
 @dataclass(frozen=True)
@@ -105,14 +112,16 @@ class TextPreprocessing:
         return text[-MAX_CHARACTERS:] if self.truncation_side == "left" else text[:MAX_CHARACTERS]
 
     def _completed(self, text: str) -> str:
-        return self.prompt + self._limited(text)
+        """A query or a document gets the prompt of its side, if there is one."""
+        own = (self.prompts[name] for name in getattr(text, "prompts", ()) if name in self.prompts)
+        return next(own, self.prompt) + self._limited(text)
 
     @cached_property
     def _special_counts(self) -> tuple[int, int]:
         """How many tokens at the start and at the end truncation leaves alone."""
         if not self.tokenizer:
             return 0, 1
-        opening, closing = self._added_tokens()
+        opening, closing = self._framing
         return len(opening), len(closing)
 
     def _truncated(self, ids: np.ndarray) -> np.ndarray:
@@ -136,6 +145,8 @@ class TextPreprocessing:
 
         A pair gives (length, 2): its ids and their token types.
         """
+        if isinstance(item, Window):
+            return item.ids
         if isinstance(item, Pair):
             texts = [_valid(self._completed(item.first)), _valid(self._limited(item.second))]
             # A batch of two would use the tokenizer's own threads, which a fork's child does not have.
@@ -157,6 +168,26 @@ class TextPreprocessing:
         ids = self._unpadded(ids)
         self.arguments(self._truncated(ids)[None])
         return ids.astype(np.int32)
+
+    def windows(self, text: str) -> tuple[list[Window], np.ndarray]:
+        """All of a text, and the start and end (tokens, 2) in it of each token but the special ones."""
+        if len(text) > MAX_CHARACTERS:
+            raise UnreadableError(f"it is over the limit of {MAX_CHARACTERS:,} characters")
+        encoding = self._uncut_tokenizer.encode(_valid(text), add_special_tokens=False)
+        (opening, closing), ids = self._framing, encoding.ids
+        room = self.max_length - len(opening) - len(closing)
+        edge, windows = room // 8, []
+        for start in range(0, max(len(ids) - 2 * edge, 1), room - 2 * edge):
+            inner = ids[start : start + room]
+            first, last = edge * bool(start), len(inner) - edge * (start + room < len(ids))
+            whole = np.array([*opening, *inner, *closing] or [self.pad_id], np.int32)
+            windows.append(Window(whole, slice(len(opening) + first, len(opening) + last)))
+        return windows, np.array(encoding.offsets).reshape(-1, 2)
+
+    def offsets(self, text: str) -> np.ndarray:
+        """The start and end (length, 2) in a text of each token that the model reads; zeros if special."""
+        offsets = np.array(self._tokenizer.encode(self._limited(text)).offsets)
+        return offsets[self._truncated(np.arange(len(offsets)))]
 
     def pieces(self, item: object) -> list[str]:
         """Each token that the model reads, as its part of the text. It is empty within a character."""
@@ -196,9 +227,10 @@ class TextPreprocessing:
 
     def framing(self) -> tuple[list[int], list[int]]:
         """The special tokens that go before a text, and after it."""
-        return self._added_tokens() if self.tokenizer else ([], [])
+        return self._framing if self.tokenizer else ([], [])
 
-    def _added_tokens(self) -> tuple[list[int], list[int]]:
+    @cached_property
+    def _framing(self) -> tuple[list[int], list[int]]:
         encoding = self._tokenizer.encode("a", add_special_tokens=self._wrapped)
         added = encoding.special_tokens_mask
         return encoding.ids[: added.index(0)], encoding.ids[len(added) - added[::-1].index(0) :]

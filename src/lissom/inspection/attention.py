@@ -25,6 +25,8 @@ EVERY = slice(None)
 # Weights are made a block at a time, small enough to stay in a CPU's cache.
 _BLOCK = {"cpu": 600_000}
 _LARGE_BLOCK = 64_000_000
+# Finite, since padding that is outside every window sees nothing at all.
+_UNSEEN = -1e30
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ def _fused_weights(
     if key.shape[1] != query.shape[1]:
         key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
     if attn_mask is not None:
-        attn_mask = torch.where(attn_mask, 0.0, -math.inf) if attn_mask.dtype == torch.bool else attn_mask
+        attn_mask = torch.where(attn_mask, 0.0, _UNSEEN) if attn_mask.dtype == torch.bool else attn_mask
         attn_mask = attn_mask.expand(*query.shape[:3], key.shape[2])
 
     def weights(inputs: slice, queries: slice, keys: slice) -> Tensor:

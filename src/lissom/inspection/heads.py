@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lissom.data.batch import Batch
+from lissom.data.batch import Batch, concatenated
 from lissom.data.sources import Example
 from lissom.data.texts import TextPreprocessing
 from lissom.inspection.dataset import Observation
@@ -52,7 +52,7 @@ def metric_for(subject: Subject, batches: list[Batch]) -> Divergence:
         return NextToken()
     task = subject.spec.head.task
     # Only named outputs are judged on a scale of their own.
-    outputs = torch.cat(
+    outputs = concatenated(
         [subject.outputs(batch).cpu() for batch in batches[: None if subject.spec.named_outputs else 1]]
     )
     return metric_of(task, outputs, np.full(len(outputs), -1), ())

@@ -1,7 +1,7 @@
 """A model's attention layers and mixtures, as `inspect` observes them in an encoder or a decoder."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -48,12 +48,13 @@ class Subject:
         model, layers = anatomy.model, {}
         for index in range(len(anatomy.spec.layers)):
             if sublayer := anatomy.sublayers.get(name := f"blocks.{index}.attention"):
-                every = [*range(sublayer.units)]
-                layers[index] = (
-                    Heads(sublayer, model.kept.get(name, every), model.get_submodule(name))
-                    if isinstance(model, Encoder)
-                    else Heads(sublayer, every, sublayer.norm)
-                )
+                own, is_encoder = anatomy.spec.layers[index], isinstance(model, Encoder)
+                # Heads that share their keys are cut together, and shown one by one.
+                groups = getattr(model, "kept", {}).get(name, range(sublayer.units))
+                numbers = [group * own.group + head for group in groups for head in range(own.group)]
+                entrance = model.get_submodule(name) if is_encoder else sublayer.norm
+                sublayer = replace(sublayer, unit_width=own.head_width)
+                layers[index] = Heads(sublayer, numbers, entrance, own.local or None)
 
         def outputs(batch: Batch) -> Tensor:
             return anatomy.module(**batch).float()
@@ -77,7 +78,7 @@ class Subject:
 
     @property
     def is_causal(self) -> bool:
-        return self.spec is None
+        return self.spec is None or self.spec.causal
 
     @property
     def is_text(self) -> bool:

@@ -50,7 +50,8 @@ def _blocks(mask: Tensor, heads: int, size: int, causal: bool, window: int | Non
     span = min(length, max(_FEWEST_QUERIES, size // (heads * length)))
     step = max(1, size // (heads * span * length))
     ends = (mask * torch.arange(1, length + 1, device=mask.device)).amax(1).tolist()
-    seen = (mask.cumsum(1) if causal else mask.sum(1, keepdim=True).expand_as(mask)).clamp(1, window)
+    after = 0 if causal else (mask.sum(1, keepdim=True) - mask.cumsum(1)).clamp(0, window and window - 1)
+    seen = mask.cumsum(1).clamp(1, window) + after
     for first, start in product(range(0, count, step), range(0, length, span)):
         if start < (end := max(ends[first : first + step])):
             inputs, queries = slice(first, first + step), slice(start, min(start + span, end))

@@ -10,7 +10,7 @@ from torch import Tensor
 from lissom.metrics import intervals
 from lissom.metrics.divergences import binary_kl_divergence, kl_divergence
 from lissom.metrics.margins import margin
-from lissom.metrics.metric import Difference, Forecast, Metric, Truth, noise_like
+from lissom.metrics.metric import Difference, Forecast, Metric, Truth, noise_like, softmax_fisher_sample
 from lissom.results import ClassScore, Quality
 
 # The share of changed answers that is a net loss of accuracy, by the original's accuracy: the more it gets
@@ -76,10 +76,7 @@ class Classifier(Metric):
         return kl_divergence(outputs, original, self._temperature)
 
     def fisher_sample(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
-        shares = (outputs.detach() / self._temperature).softmax(1)
-        direction = shares.sqrt() * noise_like(shares, generator)
-        direction = direction - shares * direction.sum(1, keepdim=True)
-        return (direction * outputs).sum() / self._temperature / math.sqrt(2)
+        return softmax_fisher_sample(outputs, self._temperature, generator)
 
     def assess(self, outputs: Tensor, truth: Truth) -> Quality:
         return assess_answers(self.strata(outputs), self.strata(truth.original), truth.labels, self.names)

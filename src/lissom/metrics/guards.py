@@ -32,6 +32,8 @@ def near_chance(quality: Quality, classes: int) -> bool:
     def near(score: float, chance: float) -> bool:
         return score < chance + 0.1 * (100 - chance)
 
+    if quality.measure == "entity F1":
+        return bool(quality.classes) and near(quality.original, 0)
     rows = quality.classes
     majority = 100 * max(row.inputs for row in rows) / quality.inputs
     balanced = 100 * sum(row.original / row.inputs for row in rows) / len(rows)

@@ -1,5 +1,6 @@
 """What a task must define for its outputs to be measured against the original's."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import ClassVar, NamedTuple
 
@@ -67,6 +68,10 @@ class Metric(Divergence):
     @abstractmethod
     def differences(self, outputs: Tensor, original: Tensor) -> list[Difference]: ...
 
+    def scored(self, labels: np.ndarray) -> np.ndarray:
+        """Which inputs (N,) count in the measure by labels."""
+        return labels >= 0
+
     def forecast(self, outputs: Tensor, truth: Truth) -> Forecast:
         losses = 100 * self.losses(outputs, truth.unlabelled)
         return Forecast(float(losses.mean()), float(losses.var()))
@@ -94,3 +99,11 @@ class Metric(Divergence):
 
 def noise_like(x: Tensor, generator: torch.Generator) -> Tensor:
     return torch.randn(x.shape, generator=generator).to(x.device)
+
+
+def softmax_fisher_sample(logits: Tensor, temperature: float, generator: torch.Generator) -> Tensor:
+    """For the KL divergence of softmaxes over the last axis."""
+    shares = (logits.detach() / temperature).softmax(-1)
+    direction = shares.sqrt() * noise_like(shares, generator)
+    direction = direction - shares * direction.sum(-1, keepdim=True)
+    return (direction * logits).sum() / temperature / math.sqrt(2)

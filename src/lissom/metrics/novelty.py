@@ -13,6 +13,8 @@ _INPUTS_A_DIRECTION = 8
 # The share of familiar inputs that lie beyond a limit. Each costs a pass of the original.
 _BEYOND = 0.005
 _SHORTER, _LONGER = 0.5, 1.2
+# A token classifier has hidden features for every token, so only the first few are read.
+TOKEN_FEATURES = 64
 
 
 def has_hidden_features(task: Task) -> bool:
@@ -22,6 +24,9 @@ def has_hidden_features(task: Task) -> bool:
 
 def parted(task: Task, width: int, given: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A first stage's outputs and its features (B, F). Any hidden ones follow its `width` outputs."""
+    if task == "entities":
+        real = given[..., :width].any(2, keepdims=True)
+        return given[..., :width], (given[..., width:] * real).sum(1) / real.sum(1, dtype=given.dtype)
     if has_hidden_features(task):
         return given[:, :width], given[:, width:]
     return given, given.mean(1) if task == "tokens" else given

@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from lissom.metrics.classification import Classifier, MultiLabel
+from lissom.metrics.entities import Tagger
 from lissom.metrics.metric import Metric
-from lissom.metrics.ranking import Reranker
 from lissom.metrics.vectors import Directions, Embedder, Regressor
 from lissom.results import Measure, Task
 
@@ -18,17 +18,16 @@ def metric_of(
     labels: np.ndarray,
     names: Sequence[str],
     of_vectors: Measure = "neighbours kept",
-    queries: np.ndarray | None = None,
 ) -> Metric:
     """A metric on the scale of the original's outputs (N, ...) for inputs with these labels (N,).
 
-    `of_vectors` is an embedder's measure without labels. Outputs that have `queries` (N,) are a reranker's.
+    `of_vectors` is an embedder's measure without labels.
     """
-    if queries is not None:
-        return Reranker(original, queries)
     if task == "classes":
         hits = (original.argmax(1).numpy() == labels)[labels >= 0]
         return Classifier(original, names, 100 * hits.mean() if len(hits) else 97)
+    if task == "entities":
+        return Tagger(names)
     if task == "multi-label":
         return MultiLabel(original, names)
     if task == "regression":

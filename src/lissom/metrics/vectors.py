@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -56,7 +57,7 @@ class Directions(Metric):
 class Embedder(Directions):
     """The metric of an embedder: neighbour accuracy with labels, and the given `measure` without."""
 
-    labelled_measure = "neighbour accuracy"
+    labelled_measure: ClassVar[Measure | None] = "neighbour accuracy"
     power = 0.8
 
     def __init__(self, names: Sequence[str], measure: Measure = "neighbours kept") -> None:

@@ -44,6 +44,11 @@ def any_output(model: nn.Module, pixel_values: Tensor | None = None, **texts: Te
     return tensor_of(model(pixel_values=pixel_values) if by_name else model(pixel_values))
 
 
+def token_logits(model: nn.Module, **texts: Tensor) -> Tensor:
+    """(B, L, classes), with zeros for padding."""
+    return tensor_of(model(**texts)) * texts["attention_mask"][..., None]
+
+
 class Adapted(nn.Module):
     """A model that takes a batch's tensors by name, and gives the one tensor that `read` takes from it.
 

@@ -76,7 +76,7 @@ def of_encoder(encoder: Encoder) -> Anatomy:
             part.norm,
             (part.up,),
             part.down,
-            part.layer.head_width if "attention" in name else 1,
+            part.layer.group * part.layer.head_width if "attention" in name else 1,
         )
         for name, part in encoder.named_modules()
         if isinstance(part, Attention | Mlp)

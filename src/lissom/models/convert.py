@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from lissom.errors import ModelError, UnsupportedError, some
 from lissom.models.anatomy import Anatomy, of_encoder
-from lissom.models.families import bert, decoder, parts, swin, timm_vit, transformers_vit
+from lissom.models.families import bert, decoder, parts, rotary, swin, timm_vit, transformers_vit
 from lissom.nn import Encoder
 
 Family = Callable[[Any, Any], Anatomy]  # (model, the image size that its processor makes)
 
 _TEXT = ("Bert", "DistilBert", "Roberta", "XLMRoberta", "MPNet")
 # Given bare, these are pooled into embedders.
-TEXT_BODIES = frozenset(f"{name}Model" for name in _TEXT)
+TEXT_BODIES = frozenset(f"{name}Model" for name in (*_TEXT, "ModernBert", "Llama", "Qwen3"))
 _TRANSFORMERS: dict[Family, list[str]] = {
     transformers_vit.vit: [
         *(name + head for name in ("ViT", "DeiT") for head in ("Model", "ForImageClassification")),
@@ -30,6 +30,9 @@ _TRANSFORMERS: dict[Family, list[str]] = {
     transformers_vit.siglip: ["SiglipModel", "SiglipVisionModel"],
     swin.from_transformers: ["SwinModel", "SwinForImageClassification"],
     bert.classifier: [f"{name}ForSequenceClassification" for name in _TEXT],
+    rotary.modernbert: [f"ModernBertFor{name}Classification" for name in ("Sequence", "Token")],
+    transformers_vit.dinov3: ["DINOv3ViTModel"],
+    bert.tagger: [f"{name}ForTokenClassification" for name in _TEXT],
 }
 FAMILIES: dict[str, Family] = {
     **{f"transformers.{name}": family for family, names in _TRANSFORMERS.items() for name in names},
@@ -44,8 +47,9 @@ MAX_PARAMETERS = 500_000_000
 def unsupported(kind: str) -> ModelError:
     return UnsupportedError(
         f"lissom has no anatomy for {kind}, so it cannot be inspected; it has one for ViT, DeiT, "
-        "DINOv2, Swin, BERT, DistilBERT, RoBERTa, XLM-RoBERTa and MPNet, the image towers of CLIP and "
-        f"SigLIP, and the language models {', '.join(decoder.TITLES.values())}"
+        "DINOv2, DINOv3, Swin, BERT, DistilBERT, RoBERTa, XLM-RoBERTa, MPNet and ModernBERT, embedders on "
+        "Llama and Qwen3, the image towers of CLIP and SigLIP, "
+        f"and the language models {', '.join(decoder.TITLES.values())}"
     )
 
 
@@ -68,8 +72,9 @@ def _weights(anatomy: Anatomy) -> dict[str, Tensor]:
     weights = anatomy.others()
     for name, sublayer in anatomy.sublayers.items():
         scale = sublayer.down.weight.new_ones(1) if sublayer.scale is None else sublayer.scale
+        if anatomy.spec.first_norm or name != "blocks.0.attention":
+            weights |= parts.norm_weights(f"{name}.norm", sublayer.norm, anatomy.spec.norm)
         weights |= {
-            **parts.norm_weights(f"{name}.norm", sublayer.norm),
             f"{name}.up.weight": torch.cat([linear.weight for linear in sublayer.up]),
             f"{name}.up.bias": torch.cat([parts.bias_of(linear) for linear in sublayer.up]),
             f"{name}.down.weight": sublayer.down.weight * scale[:, None],

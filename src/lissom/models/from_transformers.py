@@ -16,7 +16,13 @@ from lissom.models.convert import FAMILIES, TEXT_BODIES, unsupported
 from lissom.models.families.decoder import is_decoder
 from lissom.models.weights import Weights, content_of
 
-CLASSIFIERS = ("ForImageClassification", "ForImageClassificationWithTeacher", "ForSequenceClassification")
+TAGGERS = "ForTokenClassification"
+CLASSIFIERS = (
+    "ForImageClassification",
+    "ForImageClassificationWithTeacher",
+    "ForSequenceClassification",
+    TAGGERS,
+)
 # Tensors that a model computes for itself, or reads only in pretraining.
 _NOT_READ = (
     "position_ids",
@@ -58,7 +64,7 @@ def refuse_unsupported(source: Checkpoint, any_head: bool, needs_anatomy: bool) 
     is_bare = kind == body and not kind.endswith("HeadModel")
     if not (has_table or is_bare or kind.endswith(CLASSIFIERS) or source.embeds or any_head):
         raise ModelError(
-            f"{kind} is not supported; lissom takes classifiers and embedders of photos or texts"
+            f"{kind} is not supported; lissom takes classifiers and embedders of photos or texts, and taggers"
         )
     if needs_anatomy and not (has_table or (body in TEXT_BODIES and (is_bare or any_head or source.embeds))):
         raise unsupported(kind)

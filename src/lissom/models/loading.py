@@ -20,7 +20,7 @@ from lissom.data.tensors import UNSTATED
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import ModelError, OptionError, UnsupportedError
 from lissom.models import adapters, cross_encoder, from_timm, sentence
-from lissom.models.adapted import Adapted
+from lissom.models.adapted import Adapted, token_logits
 from lissom.models.checkpoint import Checkpoint, not_an_embedder, quantised
 from lissom.models.convert import (
     FAMILIES,
@@ -90,7 +90,11 @@ class Loader:
                 module = cross_encoder.classifier_of(model)
                 return replace(self._read(model, False), module=Adapted(module))
             found = self._described(adapters.unwrapped(model))
-        return found if _is_sentence_transformer(model) else replace(found, module=Adapted(model))
+        return (
+            found
+            if _is_sentence_transformer(model)
+            else replace(found, module=Adapted(model, cast(Adapted, found.module).read))
+        )
 
     def _read(self, model: Any, needs_anatomy: bool) -> Model:
         is_file = not isinstance(model, nn.Module) and Path(model).expanduser().is_file()
@@ -192,6 +196,10 @@ class Loader:
             tokenizer = processors.tokenizer_of(places, self.tokenizer)
             takes = processors.text_preprocessing(model, tokenizer).overridden(self.prompt)
             processors.check_tokenizer(takes, tokenizer)
+            if any(kind.endswith(from_transformers.TAGGERS) for kind in lineage(model)):
+                tags = from_transformers.classes(config, _output_count(model))
+                signature = Signature("entities", (len(tags),))
+                return Model(Adapted(model, token_logits), name, commit, takes, signature, tags)
             takes = processors.allowing_pairs(takes, tokenizer) if classifies else takes
         count = _output_count(model) if classifies else 0
         task = parts.task_of(count, config.problem_type) if count else "embedding" if bare else "classes"

@@ -83,7 +83,8 @@ class Model:
         """With all that it does not state taken from some of its `outputs` (B, ...)."""
         stated = self.classes or self.task != "classes"
         signature = Signature(
-            self.task if stated else parts.task_of(outputs.shape[-1]), tuple(outputs.shape[1:])
+            self.task if stated else parts.task_of(outputs.shape[-1]),
+            tuple(outputs.shape[1 + (self.task == "entities") :]),
         )
         count = signature.named_outputs
         classes = self.classes if len(self.classes) == count else Classes.named(map(str, range(count)))
@@ -93,6 +94,8 @@ class Model:
         """Its preprocessing with another prompt: the name of one of its own, or the text itself."""
         if not isinstance(takes := self.preprocessing, TextPreprocessing):
             raise OptionError("--prompt does not apply to a model of photos; drop it")
+        if prompt and self.task == "entities":
+            raise OptionError("--prompt does not apply to a token classifier; drop it")
         own = takes.overridden(prompt)
         if self.anatomy and self.anatomy.spec.head.skip and own.prompt != takes.prompt:
             raise OptionError(

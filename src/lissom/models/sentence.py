@@ -28,6 +28,7 @@ _POOLS: dict[str, Pool] = {
     "mean": "mean",
     "mean_sqrt_len_tokens": "root_mean",
     "weightedmean": "weighted_mean",
+    "lasttoken": "last",
 }
 
 

@@ -9,6 +9,12 @@ from torch.nn import functional
 _MOST_UNFUSED_KEYS = 320
 
 
+def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary positions (Su et al.): `x` (B, N, H, d), turned by angles (B, N, d / 2)."""
+    (first, second), cos, sin = x.split(int(x.shape[3]) // 2, 3), cos[:, :, None], sin[:, :, None]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], 3).to(x.dtype)
+
+
 def logits(query: Tensor, key: Tensor, bias: Tensor | None) -> Tensor:
     """`query` (B, H, Q, d) and `key` (B, H, N, d) -> (B, H, Q, N)."""
     if torch.jit.is_tracing():

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from lissom.nn import packing, tokens, windows
 from lissom.nn.activations import ACTIVATIONS
-from lissom.nn.attending import attend, logits
+from lissom.nn.attending import attend, logits, rotated
+from lissom.nn.norms import norm_of
 from lissom.nn.patch_merging import PatchMerging
 from lissom.nn.spec import EncoderSpec, WordSpec
 
@@ -25,6 +26,7 @@ class Layout(NamedTuple):
     homes: Tensor | None = None  # (B, patches) the token that holds each patch, where the output needs it
     text: packing.Packing | None = None
     query: Tensor | None = None  # (B, L) the places of a pair's first text, where that ranks the others
+    rotations: tuple[tuple[Tensor, Tensor], ...] = ()  # for each table, cosines and sines (B, N, d / 2)
 
     @property
     def size_bias(self) -> Tensor | None:
@@ -33,12 +35,12 @@ class Layout(NamedTuple):
 
 
 class Residual(nn.Module):
-    """A sublayer's norm, which comes before it for images and after it for text."""
+    """A sublayer's norm, which comes before it or after its sum."""
 
     def __init__(self, spec: EncoderSpec, index: int, norm: bool = True) -> None:
         super().__init__()
-        self.layer, self.norm_after = spec.layers[index], spec.is_text
-        self.norm = nn.LayerNorm(self.layer.width, spec.eps) if norm else nn.Identity()
+        self.layer, self.norm_after = spec.layers[index], spec.norm_after
+        self.norm = norm_of(spec, self.layer.width, norm)
 
     def entering(self, x: Tensor) -> Tensor:
         return x if self.norm_after else self.norm(x)
@@ -51,7 +53,7 @@ class Removed(Residual):
     """What is left of a sublayer that was cut away: its mean output."""
 
     def __init__(self, spec: EncoderSpec, index: int) -> None:
-        super().__init__(spec, index, norm=spec.is_text)
+        super().__init__(spec, index, norm=spec.norm_after)
         self.bias = nn.Parameter(torch.empty(self.layer.width))
 
     def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
@@ -77,20 +79,39 @@ class Mlp(Residual):
 
 
 class Attention(Residual):
-    """The projections that every kind of attention has."""
+    """What every kind of attention has: projections, norms of heads, rotations and shared keys."""
 
     def __init__(self, spec: EncoderSpec, index: int) -> None:
-        super().__init__(spec, index)
-        self.inner = self.layer.heads * self.layer.head_width
-        self.up = nn.Linear(self.layer.width, 3 * self.inner)  # query, key, value
-        self.down = nn.Linear(self.inner, self.layer.width)
+        super().__init__(spec, index, norm=spec.first_norm or index > 0)
+        layer = self.layer
+        self.shared = layer.heads * layer.head_width
+        self.inner = layer.group * self.shared
+        self.up = nn.Linear(layer.width, self.inner + 2 * self.shared)  # query, key, value
+        self.down = nn.Linear(self.inner, layer.width)
+        self.query_norm, self.key_norm = (norm_of(spec, layer.head_width, spec.head_norm) for _ in range(2))
+
+    def parts(self, projected: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
+        """`up`'s outputs (B, N, ...) -> queries, keys and values, each (B, N, inner)."""
+        query, key, value = projected.split([self.inner, self.shared, self.shared], -1)
+        if layout.rotations:
+            query, key = (
+                rotated(norm(self._heads(x)), *layout.rotations[self.layer.rotary]).flatten(2)
+                for norm, x in ((self.query_norm, query), (self.key_norm, key))
+            )
+        if self.layer.group > 1:
+            key, value = (torch.cat([self._heads(x)] * self.layer.group, 3).flatten(2) for x in (key, value))
+        return query, key, value
+
+    def _heads(self, x: Tensor) -> Tensor:
+        width = self.layer.head_width
+        return x.reshape(x.shape[0], x.shape[1], int(x.shape[2]) // width, width)
 
     def by_head(self, x: Tensor) -> Tensor:
-        """(B, N, heads * d) -> (B, heads, N, d)."""
-        return x.reshape(x.shape[0], x.shape[1], self.layer.heads, self.layer.head_width).transpose(1, 2)
+        """(B, N, inner) -> (B, heads, N, d)."""
+        return self._heads(x).transpose(1, 2)
 
     def distance_bias(self, places: Tensor) -> Tensor | None:
-        """(B, heads, N, N) for tokens at `places` (B, N) in a text, if the model has such a bias."""
+        """(B, heads or 1, N, N) for tokens at `places` (B, N) in a text, if their distances matter."""
         return None
 
     @staticmethod
@@ -121,7 +142,7 @@ class ImageAttention(Attention):
         )
 
     def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
-        query, key, value = self.up(self.entering(x)).split(self.inner, -1)
+        query, key, value = self.parts(self.up(self.entering(x)), layout)
         key, value, bias = self.by_head(key), self.by_head(value), layout.size_bias
         if self.layer.tokens == 0:
             x, query, layout = x[:, : self.prefix], query[:, : self.prefix], Layout()
@@ -134,7 +155,11 @@ class ImageAttention(Attention):
                 else tokens.destinations(selection, x.shape[1]).gather(1, layout.homes)
             )
             x, sizes = tokens.reduce(x, layout.sizes, selection)
-            query, layout = tokens.take(query, selection.kept), Layout(sizes, homes)
+            rotations = tuple(
+                (tokens.take(cos, selection.kept), tokens.take(sin, selection.kept))
+                for cos, sin in layout.rotations
+            )
+            query, layout = tokens.take(query, selection.kept), Layout(sizes, homes, rotations=rotations)
         return self.leaving(x, self.down(self.mix(self.by_head(query), key, value, bias))), layout
 
 
@@ -175,7 +200,7 @@ class WindowAttention(Attention):
             bias = (bias + self.apart).view(1, groups, self.area, self.area)
         query, key, value = (
             self.by_head(part.reshape(-1, self.area, self.inner)).reshape(-1, groups, self.area, width)
-            for part in self.up(self.entering(x.index_select(1, self.order))).split(self.inner, -1)
+            for part in self.parts(self.up(self.entering(x.index_select(1, self.order))), layout)
         )
         mixed = attend(query, key, value, bias).reshape(-1, heads, self.area, width)
         change = self.down(mixed.transpose(1, 2).reshape(-1, self.windows * self.area, self.inner))
@@ -188,29 +213,32 @@ class TextAttention(Attention):
     def __init__(self, spec: EncoderSpec, index: int) -> None:
         super().__init__(spec, index)
         assert isinstance(spec.stem, WordSpec)
-        self.reach, self.class_reads = spec.stem.reach, "class" in spec.head.pools
+        self.reach, self.causal, self.class_reads = spec.stem.reach, spec.causal, "class" in spec.head.pools
         if self.reach:
             self.position_bias = nn.Parameter(torch.empty(self.layer.heads, 2 * self.reach + 1))
 
     def distance_bias(self, places: Tensor) -> Tensor | None:
-        if not self.reach:
+        if not (self.reach or self.causal or self.layer.local):
             return None
-        distances = (places[:, None] - places[:, :, None]).clamp(-self.reach, self.reach)
-        return self.position_bias[:, distances + self.reach].transpose(0, 1)
+        ahead, local = places[:, None] - places[:, :, None], self.layer.local
+        if self.reach:
+            return self.position_bias[:, ahead.clamp(-self.reach, self.reach) + self.reach].transpose(0, 1)
+        unseen = ahead >= (1 if self.causal else local)
+        return (unseen | (ahead <= -local) if local else unseen)[:, None] * packing.HIDDEN
 
     def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
         text = layout.text
         assert text is not None
-        projected = self.up(x)
-        query, key, value = map(self.by_head, text.unpack(projected).split(self.inner, -1))
+        parts = self.parts(text.unpack(self.up(self.entering(x))), layout)
+        query, key, value = map(self.by_head, parts)
         mask_bias = (~text.mask[:, None, None]).to(query.dtype) * packing.HIDDEN
         distances = self.distance_bias(torch.arange(text.mask.shape[1], device=x.device)[None])
-        bias = mask_bias if distances is None else mask_bias + distances
+        bias = mask_bias if distances is None else mask_bias + distances.to(query.dtype)
         mixed = self.mix(query, key, value, bias)
         if self.layer.tokens is not None:
             scores = None
             if self.layer.tokens and layout.query is not None:
-                scores = self._read_by_query(projected, key, mask_bias, text, layout.query)
+                scores = self._read_by_query(parts[0], key, mask_bias, text, layout.query)
             elif self.layer.tokens:
                 readers = (text.mask & (text.positions == 0) if self.class_reads else text.mask).to(
                     query.dtype
@@ -222,12 +250,12 @@ class TextAttention(Attention):
         return self.leaving(x, self.down(text.pack(mixed))), layout._replace(text=text)
 
     def _read_by_query(
-        self, projected: Tensor, key: Tensor, bias: Tensor, text: packing.Packing, query: Tensor
+        self, queries: Tensor, key: Tensor, bias: Tensor, text: packing.Packing, query: Tensor
     ) -> Tensor:
         """Scores (B, L): the attention that a document's tokens draw from the query's, which come first."""
         steps = torch.arange(_QUERY_TOKENS, device=key.device)
         asking = steps < (query & text.mask).long().sum(1, keepdim=True)
-        readers = projected.flatten(0, 1)[text.firsts[:, None] + steps * asking.long()][..., : self.inner]
+        readers = tokens.take(queries, text.mask.long().argmax(1, keepdim=True) + steps * asking.long())
         weights = logits(self.by_head(readers), key, bias).softmax(-1).mean(1)
         drawn = (weights * asking[..., None].to(weights.dtype)).sum(1)
         # A word's neighbours hold what is said about it.

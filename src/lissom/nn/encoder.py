@@ -12,7 +12,7 @@ from lissom.nn.gates.policy import Policy
 from lissom.nn.gates.skipping import Exact, Masking, Packed, Visit, through_gates
 from lissom.nn.heads import Head, Readout
 from lissom.nn.int8 import Int8Linear
-from lissom.nn.spec import EncoderSpec, PatchSpec
+from lissom.nn.spec import EncoderSpec, PatchSpec, WordSpec
 from lissom.nn.stems import PatchStem, WordStem
 
 
@@ -57,9 +57,14 @@ class Encoder(nn.Module):
     def dequantised(self) -> Self:
         """The same encoder with float layers in place of its int8 ones."""
         layers = {name: cast(Int8Linear, self.get_submodule(name)) for name in self.spec.int8}
-        return self.changed(
-            {f"{name}.weight": layer.float_weight() for name, layer in layers.items()}, int8=()
+        weights, stem = (
+            {f"{name}.weight": layer.float_weight() for name, layer in layers.items()},
+            self.spec.stem,
         )
+        if isinstance(stem, WordSpec) and stem.int8:
+            own, stem = self.stem.state_dict(), replace(stem, int8=False)
+            weights["stem.words"] = own["words"] * own["word_steps"]
+        return self.changed(weights, int8=(), stem=stem)
 
     @property
     def device(self) -> torch.device:

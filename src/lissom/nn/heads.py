@@ -4,9 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lissom.metrics.novelty import TOKEN_FEATURES
 from lissom.nn import packing, tokens
 from lissom.nn.activations import ACTIVATIONS
 from lissom.nn.block import Layout
+from lissom.nn.norms import norm_of
 from lissom.nn.spec import EncoderSpec, HeadSpec, Pool
 
 
@@ -16,6 +18,8 @@ def pool(kind: Pool, x: Tensor, weights: Tensor, positions: Tensor | None = None
         return (x + (weights == 0).to(x.dtype) * packing.HIDDEN).amax(1)
     if kind == "weighted_mean" and positions is not None:
         weights = weights * (positions[..., None] + 1).to(x.dtype)
+    if kind == "last" and positions is not None:
+        weights = weights * (positions == positions[:, -1:])[..., None].to(x.dtype)
     total = weights.sum(1, keepdim=True).clamp_min(1)
     return (x * (weights / (total.sqrt() if kind == "root_mean" else total))).sum(1)
 
@@ -47,11 +51,11 @@ class Readout(nn.Module):
     def __init__(self, spec: EncoderSpec) -> None:
         super().__init__()
         self.spec, self.grid = spec.head, spec.grids[-1] if spec.stem.window else spec.stem.grid
-        self.norm = nn.Identity() if spec.head.norm == "none" else nn.LayerNorm(spec.width, spec.eps)
+        self.norm = norm_of(spec, spec.width, spec.head.norm != "none")
         self.attention = AttentionPool(spec) if "attention" in spec.head.pools else None
 
     def forward(self, x: Tensor, layout: Layout) -> Tensor:
-        """Tokens -> features (B, F), or (B, patches, D) for the "tokens" pool."""
+        """Tokens -> features (B, F), or for the "tokens" pool (B, N, D), with zeros for padding."""
         x = self.norm(x) if self.spec.norm == "before" else x
         features = torch.cat([self._pooled(kind, x, layout) for kind in self.spec.pools], 1)
         return self.norm(features) if self.spec.norm == "after" else features
@@ -61,6 +65,8 @@ class Readout(nn.Module):
         if text := layout.text:
             if kind == "class":
                 return x.flatten(0, 1)[text.firsts]
+            if kind == "tokens":
+                return text.unpack(x) * text.mask[..., None].to(x.dtype)
             counted = text.mask & (text.positions >= skip)
             return pool(kind, text.unpack(x), counted[..., None].to(x.dtype), text.positions)
         if kind == "class":
@@ -89,9 +95,12 @@ class Head(nn.ModuleList):
 
     def forward(self, x: Tensor, with_hidden: bool = False) -> Tensor:
         """(B, features) -> (B, outputs). `with_hidden`, they are followed by the last layer's input."""
-        hidden = x
+        hidden = features = x
         for linear, dense in zip(self, self.spec.dense, strict=True):
             hidden, x = x, ACTIVATIONS[dense.activation](linear(x))
+            x = x if dense.eps is None else functional.layer_norm(x, (dense.outputs,), eps=dense.eps)
+        if self.spec.task == "entities":
+            x, hidden = x * (features.abs().amax(2, keepdim=True) > 0), hidden[..., :TOKEN_FEATURES]
         x = functional.normalize(x, dim=-1) if self.spec.normalise else x
         x = x[:, : self.spec.truncate_dim] if self.spec.truncate_dim else x
-        return torch.cat([x, hidden], 1) if with_hidden else x
+        return torch.cat([x, hidden], -1) if with_hidden else x

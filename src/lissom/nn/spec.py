@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from lissom.results import Task
 
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "silu", "tanh", "identity"]
-Pool = Literal["class", "mean", "max", "root_mean", "weighted_mean", "attention", "tokens"]
+Pool = Literal["class", "mean", "max", "root_mean", "weighted_mean", "last", "attention", "tokens"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class PatchSpec:
     norm: bool = False
     window: int = 0  # if attention stays within square windows of tokens, their side
     margin: tuple[int, int] | None = (0, 0)  # pixels above and left of the grid; None resizes the image to it
+    rotary: bool = False  # whether positions are angles that turn queries and keys, and are not added
 
     @property
     def patches(self) -> int:
@@ -44,6 +45,9 @@ class WordSpec:
     reach: int = 0  # if attention has a bias for each distance, the largest that has its own
     types: bool = False  # whether the second text of a pair has a vector added
     separator: int | None = None  # if tokens are ranked by a query's attention, the token that ends it
+    rotary: int = 0  # how many tables of rotations it has, in the place of positions that are added
+    norm: bool = True
+    int8: bool = False  # whether each word's vector is whole numbers and a step
 
     prefix: ClassVar = 1
     patches: ClassVar = 100
@@ -63,6 +67,9 @@ class LayerSpec:
     merge: bool = False  # whether the others are merged into those, or dropped
     pooled: bool = False  # whether each 2x2 group of the grid becomes one token before the block
     shifted: bool = False  # whether its windows are moved by half their side
+    group: int = 1  # heads of queries that share each head of keys and values; `heads` counts such groups
+    local: int = 0  # if a text's tokens attend only to near ones, the least distance that is too far
+    rotary: int = 0  # which of the stem's tables turns its queries and keys
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,7 @@ class GateSpec:
 class DenseSpec:
     outputs: int
     activation: Activation = "identity"
+    eps: float | None = None  # of a layer norm with no weights, if one follows
 
 
 @dataclass(frozen=True)
@@ -110,29 +118,34 @@ class EncoderSpec:
     glu: bool = False  # whether a neuron is an activated projection times a plain one
     int8: tuple[str, ...] = ()  # names of the linear layers that are quantised
     gates: tuple[GateSpec, ...] = ()  # for each layer, or for none
+    norm: Literal["layer", "rms"] = "layer"
+    norm_after: bool = False  # whether a sublayer's norm follows its sum, as in BERT, or comes before it
+    first_norm: bool = True  # whether the first attention has one
+    head_norm: bool = False  # whether each head's queries and keys have one
+    causal: bool = False
 
     def __post_init__(self) -> None:
         if self.gates and not (self.can_be_gated and len(self.gates) == len(self.layers)):
             raise ValueError("the gates do not fit the layers")
         reduced = False
         for index, (layer, (entering, leaving)) in enumerate(zip(self.layers, self.flow, strict=True)):
-            if layer.pooled and (reduced or self.is_text):
+            if layer.pooled and (reduced or self.is_text or self.stem.rotary):
                 raise ValueError(f"layer {index} has no grid to pool")
             if layer.tokens is not None:
                 reduced = True
-                lost = self.stem.window or (self.head.task == "tokens" and not layer.merge)
+                lost = self.stem.window or ("tokens" in self.head.pools and not layer.merge)
                 if lost or not (layer.heads and layer.tokens >= 0 and leaving < entering):
                     raise ValueError(f"layer {index} cannot keep {layer.tokens} tokens")
 
     @property
     def is_text(self) -> bool:
-        """Text encoders normalise after each sublayer, and image encoders before."""
         return isinstance(self.stem, WordSpec)
 
     @property
     def can_be_gated(self) -> bool:
         """Gates take the place of every other way to have fewer tokens."""
-        return not (self.stem.window or any(layer.pooled or layer.tokens for layer in self.layers))
+        reduced = any(layer.pooled or layer.tokens for layer in self.layers)
+        return not (self.stem.window or self.stem.rotary or reduced or self.head.task == "entities")
 
     @property
     def width(self) -> int:

@@ -56,7 +56,10 @@ def unit_weights(spec: EncoderSpec) -> np.ndarray:
     """(layers, 2, 2): the weights of a head, and of a neuron, in the projections up and down."""
     return np.array(
         [
-            [np.array([3, 1]) * layer.width * layer.head_width, np.array([1 + spec.glu, 1]) * layer.width]
+            [
+                np.array([layer.group + 2, layer.group]) * layer.width * layer.head_width,
+                np.array([1 + spec.glu, 1]) * layer.width,
+            ]
             for layer in spec.layers
         ]
     )
@@ -73,7 +76,7 @@ def layer_work(spec: EncoderSpec, use: Use) -> Tensor:
     (head_up, head_down), (neuron_up, neuron_down) = read.new_tensor(unit_weights(spec)).permute(1, 2, 0)
     width, head_width, most_heads, neurons, merges, ranks = read.new_tensor(
         [
-            (one.width, one.head_width, one.heads, one.neurons, one.merge, bool(one.tokens))
+            (one.width, one.group * one.head_width, one.heads, one.neurons, one.merge, bool(one.tokens))
             for one in spec.layers
         ]
     ).T

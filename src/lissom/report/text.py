@@ -27,6 +27,7 @@ _MEANINGS: dict[Measure, tuple[str, str]] = {
     "cosine": ("Cosine", " to the original, x100"),
     "neighbours kept": ("Neighbours", " for the original's nearest ones kept, where a constant vector has 0"),
     "same first result": ("First result", "% of queries unchanged"),
+    "same entities": ("Entities", " F1 against the original's"),
     "recall": ("Recall at 10", "% for new queries against the original's vectors"),
 }
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -65,10 +66,10 @@ def _quality(quality: Quality | Perplexity) -> list[tuple[str, str]]:
             ("Divergence", f"{quality.divergence:.3f} nats a token from the original"),
         ]
     rows = []
-    if quality.measure in ("nDCG@10", "ranking kept"):
-        by = "" if quality.by_labels else " by the original's scores"
+    if quality.measure in ("nDCG@10", "ranking kept", "entity F1"):
+        title, by = (quality.heading, "") if quality.by_labels else ("nDCG@10", " by the original's scores")
         change = f"{quality.loss.value:.1f} points lost ({interval(quality.loss)})"
-        rows.append(("nDCG@10", f"{quality.original:.1f} -> {quality.score:.1f}{by}, {change}"))
+        rows.append((title, f"{quality.original:.1f} -> {quality.score:.1f}{by}, {change}"))
     elif quality.by_labels:
         by = " by 10 neighbours" if quality.measure != "accuracy" else ""
         change = f"{quality.loss.value:.1f} points lost ({interval(quality.loss)})"

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lissom.data.batch import Batch
+from lissom.data.batch import Batch, concatenated
 from lissom.data.pool import Pool
 from lissom.nn.encoder import Encoder, Headless, WithHidden
 from lissom.runtime import cuda, limits, onnx_runtime, openvino, pieces
@@ -181,7 +181,7 @@ def _arrays(batch: Batch) -> dict[str, np.ndarray]:
 
 def run_all(runner: Runner, batches: Iterable[Batch]) -> Tensor:
     """The outputs (N, outputs) for every batch, on the CPU."""
-    return torch.cat([runner(batch).cpu() for batch in batches])
+    return concatenated([runner(batch).cpu() for batch in batches])
 
 
 def run_pool(runner: Runner, pool: Pool, size: int) -> Tensor:

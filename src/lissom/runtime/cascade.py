@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lissom.data.batch import Batch, lengths_of, rows_of
+from lissom.data.batch import Batch, at_length, lengths_of, rows_of
 from lissom.metrics import novelty
 from lissom.metrics.margins import margin
 from lissom.models.model import Signature
@@ -16,7 +16,7 @@ from lissom.results import Task
 from lissom.runtime.backends import Runner
 from lissom.runtime.workload import Workload
 
-DECIDING: tuple[Task, ...] = ("classes", "multi-label")
+DECIDING: tuple[Task, ...] = ("classes", "multi-label", "entities")
 
 
 def later_workload(workload: Workload) -> Workload:
@@ -50,7 +50,10 @@ class Cascade:
         return self.routed(batch).outputs
 
     def routed(self, batch: Batch) -> Routed:
-        return self.route(lengths_of(batch), lambda runner, rows: runner(rows_of(batch, rows)))
+        routed = self.route(lengths_of(batch), lambda runner, rows: runner(rows_of(batch, rows)))
+        if self.signature.task == "entities":
+            return routed._replace(outputs=at_length(routed.outputs, batch["input_ids"].shape[1]))
+        return routed
 
     def route(self, lengths: np.ndarray, run: Callable[[Runner, np.ndarray], Tensor]) -> Routed:
         """For inputs of these `lengths` (B,). `run` gives a runner's outputs for some of their rows."""
@@ -63,12 +66,16 @@ class Cascade:
                 continue
             own, reached[stage, rows] = run(runner, rows), True
             if self.detector and not stage:
-                features = novelty.parted(task, shape[0], own.numpy(force=True))[1]
+                features = novelty.parted(task, shape[-1], own.numpy(force=True))[1]
                 unfamiliar[rows] |= self.detector.is_far(features)
-                own = own[:, : shape[0]].contiguous()
+                own = own[..., : shape[-1]].contiguous()
             if stage < last and self.thresholds[stage]:
                 stages[rows] += margin(task, own).numpy(force=True) < self.effort * self.thresholds[stage]
             stages[unfamiliar] = last
+            if task == "entities":
+                # Padding may come first, so the longest text does not say how many places there are.
+                places = max(own.shape[1], 0 if outputs is None else outputs.shape[1])
+                own, outputs = at_length(own, places), None if outputs is None else at_length(outputs, places)
             if len(rows) == len(lengths):
                 outputs = own
             else:

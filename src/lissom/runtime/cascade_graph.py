@@ -8,13 +8,22 @@ from onnx import helper, numpy_helper
 
 from lissom.metrics.novelty import Detector, has_hidden_features
 from lissom.results import Task
-from lissom.runtime.graph import hidden_name
+from lissom.runtime.graph import hidden_nodes
 
 _MARGINS = {
     "classes": """
         best, classes = TopK(logits, two)
         first, second = Split<axis = 1, num_outputs = 2>(best)
         gaps = Sub(first, second)""",
+    "entities": """
+        best, classes = TopK(logits, two)
+        first, second = Split<axis = 2, num_outputs = 2>(best)
+        each = Sub(first, second)
+        size = ReduceL1(logits, two)
+        real = Cast<to = 9>(size)
+        sure = Constant<value_float = 1e30>()
+        known = Where(real, each, sure)
+        gaps = Squeeze(known, two)""",
     "multi-label": "gaps = Abs(logits)",
     "regression": "negated = Neg(logits) gaps = Exp(negated)",
 }
@@ -52,11 +61,22 @@ _LENGTHS = """
         short = Less(lengths, shortest)
         long = Greater(lengths, longest)
         odd = Or(short, long)"""
+_POOLED = {
+    "tokens": "features = ReduceMean<keepdims = 0>(given, one)",
+    "entities": """
+        two = Constant<value_ints = [2]>()
+        column = Unsqueeze(attention_mask, two)
+        weights = Cast<to = 1>(column)
+        weighted = Mul(given, weights)
+        total = ReduceSum<keepdims = 0>(weighted, one)
+        count = ReduceSum<keepdims = 0>(weights, one)
+        features = Div(total, count)""",
+}
 _DETECTOR = """
     detector (float[B, F] given) => (bool[B] familiar) {{
         one = Constant<value_ints = [1]>()
         limit = Constant<value_float = {limit:.9e}>()
-        features = {pooled}
+        {pooled}
         centred = Sub(features, mean)
         standard = Mul(centred, scale)
         along = MatMul(standard, directions)
@@ -94,10 +114,11 @@ def _parsed(text: str, prefix: str, outside: dict[str, str]) -> Any:
 
 
 def _add_detector(main: Any, detector: Detector, task: Task) -> None:
-    given = hidden_name(main) if has_hidden_features(task) else main.output[0].name
+    given = "detector/hidden" if has_hidden_features(task) else main.output[0].name
+    main.node.extend(hidden_nodes(main, given) if has_hidden_features(task) else ())
     text = _DETECTOR.format(
         limit=detector.limit,
-        pooled="ReduceMean<keepdims = 0>(given, one)" if task == "tokens" else "Identity(given)",
+        pooled=_POOLED.get(task, "features = Identity(given)"),
         odd=_LENGTHS.format(*detector.lengths) if detector.lengths else "odd = Identity(far)",
     )
     main.node.extend(_parsed(text, "detector/", {"given": given, "attention_mask": "attention_mask"}).node)
@@ -128,7 +149,7 @@ def joined(
         close = "close = Not(open)"
         if task in _MARGINS:
             close = _CLOSE.format(threshold=threshold, gaps=_MARGINS[task])
-        text = _STEP.format(close=close, axes="B, P, D" if task == "tokens" else "B, C")
+        text = _STEP.format(close=close, axes="B, P, D" if task in _POOLED else "B, C")
         sent = "detector/unfamiliar" if detector and stage == len(later) else "none"
         outside = {"logits": logits, "open": unsure, "sent": sent, "later": _prefix(stage) + "output"}
         step = _parsed(text, f"step{stage}/", outside)

@@ -29,7 +29,7 @@ from lissom.runtime.migrations import migrated
 from lissom.runtime.probe import Probe, inputs_from_seeds, probe_seeds
 from lissom.runtime.workload import Workload
 
-FORMAT = 4
+FORMAT = 5
 MANIFEST, WEIGHTS, GRAPH = "lissom.json", "model.safetensors", "model.onnx"
 TUNING, SUMMARY, REPORT = "runtime.json", "summary.json", "report.html"
 TOKENIZER, TOKENIZER_SETTINGS = "tokenizer.json", "tokenizer_config.json"

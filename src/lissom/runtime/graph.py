@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lissom.metrics.novelty import TOKEN_FEATURES
 from lissom.nn.encoder import Encoder, Headless
 from lissom.runtime import onnx_runtime
 
@@ -43,23 +44,30 @@ class Graph(nn.Module):
         return torch.from_numpy(outputs[0]).to(next(iter(inputs.values())).device)
 
 
-def hidden_name(graph: Any) -> str:
-    """The input of a graph's last linear layer or, if it has none, its output."""
-    return next(
-        (node.input[0] for node in reversed(graph.node) if node.op_type == "Gemm"), graph.output[0].name
-    )
+def hidden_nodes(graph: Any, name: str) -> list[Any]:
+    """Nodes that give this `name` to the input of a graph's last linear layer, or else to its output."""
+    from onnx import helper
+
+    by_token = len(graph.output[0].type.tensor_type.shape.dim) == 3
+    linears = (node for node in reversed(graph.node) if node.op_type == ("MatMul" if by_token else "Gemm"))
+    hidden = next((node.input[0] for node in linears), graph.output[0].name)
+    if not by_token:
+        return [helper.make_node("Identity", [hidden], [name])]
+    limits = {f"{name}/start": 0, f"{name}/end": TOKEN_FEATURES, f"{name}/axis": 2}
+    constants = (helper.make_node("Constant", [], [own], value_ints=[value]) for own, value in limits.items())
+    return [*constants, helper.make_node("Slice", [hidden, *limits], [name])]
 
 
 def with_hidden(graph: bytes) -> bytes:
-    """The same graph, whose outputs (B, C) are followed by that tensor."""
+    """The same graph, whose outputs (B, ..., C) are followed by that tensor."""
     import onnx
 
     model = onnx.load_from_string(graph)
-    (port,), joined = model.graph.output, "output and hidden"
-    model.graph.node.append(
-        onnx.helper.make_node("Concat", [port.name, hidden_name(model.graph)], [joined], axis=1)
-    )
-    port.CopyFrom(onnx.helper.make_tensor_value_info(joined, onnx.TensorProto.FLOAT, ["batch", "both"]))
+    (port,), hidden, joined = model.graph.output, "last hidden", "output and hidden"
+    concat = onnx.helper.make_node("Concat", [port.name, hidden], [joined], axis=-1)
+    model.graph.node.extend([*hidden_nodes(model.graph, hidden), concat])
+    axes = ["batch", *[None] * (len(port.type.tensor_type.shape.dim) - 1)]
+    port.CopyFrom(onnx.helper.make_tensor_value_info(joined, onnx.TensorProto.FLOAT, axes))
     return model.SerializeToString()
 
 

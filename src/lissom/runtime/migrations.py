@@ -1,13 +1,18 @@
 """Brings the manifest of an older folder up to the newest format. The other files are read as they are."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 Json = dict[str, Any]
 
 
-def _spec(spec: Json | None) -> Json | None:
-    return spec and spec | {"glu": spec.get("gated", False)}
+def _with_specs(manifest: Json, added: Callable[[Json], Json]) -> Json:
+    def spec(own: Json | None) -> Json | None:
+        return own and own | added(own)
+
+    stages = [stage | {"spec": spec(stage.get("spec"))} for stage in manifest["stages"]]
+    return manifest | {"stages": stages, "original": spec(manifest.get("original"))}
 
 
 def _signature(stage: Json) -> Json:
@@ -22,10 +27,16 @@ def _signature(stage: Json) -> Json:
 
 def _to_4(manifest: Json) -> Json:
     """Formats 2 and 3 only added keys to 1. In 4, the signature is the model's, and `gated` is `glu`."""
-    stages = [stage | {"spec": _spec(stage.get("spec"))} for stage in manifest["stages"]]
-    changed = {"stages": stages, "original": _spec(manifest.get("original"))}
-    return manifest | changed | {"format": 4, "signature": _signature(manifest["stages"][-1])}
+    manifest = _with_specs(manifest, lambda spec: {"glu": spec.get("gated", False)})
+    return manifest | {"format": 4, "signature": _signature(manifest["stages"][-1])}
+
+
+def _to_5(manifest: Json) -> Json:
+    """In 5, a spec states where its norms stand. Before, they followed the sum if it was of text."""
+    return _with_specs(manifest, lambda spec: {"norm_after": "vocabulary" in spec["stem"]}) | {"format": 5}
 
 
 def migrated(manifest: Json) -> Json:
-    return _to_4(manifest) if manifest["format"] < 4 else manifest
+    for number, step in ((4, _to_4), (5, _to_5)):
+        manifest = step(manifest) if manifest["format"] < number else manifest
+    return manifest

@@ -66,6 +66,12 @@ def _written(request: Any, rows: int) -> list[np.ndarray]:
     return outputs
 
 
+def _at_length(output: np.ndarray, length: int) -> np.ndarray:
+    if not length or output.ndim != 3:
+        return output
+    return np.pad(output[:, :length], [(0, 0), (0, max(length - output.shape[1], 0)), (0, 0)])
+
+
 def _forget_locals(error: BaseException | None, callers: BaseException | None) -> None:
     """Whoever keeps the error would keep the requests too, with their memory and threads.
 
@@ -127,14 +133,14 @@ class Session:
             for start in range(0, full, self._batch_size)
         ]
         calls += [[rows(start, 1)] for start in range(full, count)]
-        outputs = [self._run(shares, fixed=True) for shares in calls]
+        outputs = [self._run(shares) for shares in calls]
         return outputs[0] if len(outputs) == 1 else [*map(np.concatenate, zip(*outputs, strict=True))]
 
     def _texts(self, arrays: Arrays) -> list[np.ndarray]:
         """Each stream gets texts of like length, and about as many tokens as the others."""
         mask = arrays["attention_mask"] > 0
         if self._streams == 1 or len(mask) < self._streams:
-            return self._run([self._padded(arrays)], fixed=False)
+            return self._run([self._padded(arrays)], length=mask.shape[1])
         lengths = mask.sum(1)
         order = lengths.argsort()
         middles = lengths[order].cumsum() - lengths[order] / 2
@@ -148,7 +154,7 @@ class Session:
             for rows in groups
             if len(rows)
         ]
-        return [output[order.argsort()] for output in self._run(shares, fixed=False)]
+        return [output[order.argsort()] for output in self._run(shares, mask.shape[1])]
 
     def _padded(self, texts: Arrays) -> Arrays:
         """OpenVINO builds kernels for each length that it meets, which costs more than a little padding."""
@@ -171,9 +177,10 @@ class Session:
         with ThreadPoolExecutor() as pool:
             list(pool.map(compile_for, [count for count in counts if (count, shape) not in self._requests]))
 
-    def _run(self, shares: list[Arrays], fixed: bool) -> list[np.ndarray]:
+    def _run(self, shares: list[Arrays], length: int = 0) -> list[np.ndarray]:
+        """Texts state their batch's `length`, which is that of any output for each token."""
         streams = self._streams if len(shares) > 1 else 1
-        shapes = {name: array.shape for name, array in shares[0].items()} if fixed else {}
+        shapes = {name: array.shape for name, array in shares[0].items()} if not length else {}
         if (key := (streams, next(iter(shapes.values()), None))) not in self._requests:
             self._compile(streams, shapes)
         requests = self._requests[key][: len(shares)]
@@ -188,5 +195,6 @@ class Session:
                 for request, share in zip(requests, shares, strict=True):
                     running.callback(request.wait)
                     request.start_async(share, share_inputs=True)
+        outputs = zip(*map(_written, requests, counts, strict=True), strict=True)
         # Joining copies them, even from one request.
-        return [*map(np.concatenate, zip(*map(_written, requests, counts, strict=True), strict=True))]
+        return [np.concatenate([_at_length(part, length) for part in parts]) for parts in outputs]

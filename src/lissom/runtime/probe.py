@@ -58,8 +58,8 @@ class Probe:
 
     def error(self, runner: Runner, batch_size: int) -> float:
         """Of its outputs, without any hidden features that follow them."""
-        count, width = self.outputs.shape[:2]
-        return relative_error(run_all(runner, self.batches(batch_size))[:count, :width], self.outputs)
+        count, width = len(self.outputs), self.outputs.shape[-1]
+        return relative_error(run_all(runner, self.batches(batch_size))[:count, ..., :width], self.outputs)
 
 
 def probe_seeds(takes: Preprocessing) -> torch.Tensor:

@@ -26,6 +26,7 @@ from lissom.results import Task
 from lissom.runtime import fallback, folder, forks, limits
 from lissom.runtime.backends import Runner, Runtime, run_all
 from lissom.runtime.cascade import Cascade, Routed
+from lissom.runtime.entities import Entity, Found, find
 from lissom.runtime.graph import Graph, is_int8
 from lissom.runtime.stage_use import Decided, passages
 from lissom.runtime.workload import Workload
@@ -45,6 +46,10 @@ class Answer(NamedTuple):
 class Ranked(TypedDict):
     index: int
     score: float
+
+
+def _unreadable(example: Example, error: UnreadableError) -> DataError:
+    return DataError(f"cannot read {example.name[:200]}: {error}; mend it or leave it out")
 
 
 class ServedModel:
@@ -158,9 +163,9 @@ class ServedModel:
     def examples_of(self, inputs: object, labels: bool = False) -> list[Example]:
         """For a model of text, a string is a text."""
         one_text = isinstance(inputs, str) and self.is_text
-        return source_for(self.preprocessing, task=self.task, classes=self.classes, whole=not labels).read(
-            [inputs] if one_text else inputs
-        )
+        return source_for(
+            self.preprocessing, task=self.task, classes=self.classes, whole=not labels, answers=True
+        ).read([inputs] if one_text else inputs)
 
     def __repr__(self) -> str:
         return f"<lissom model {self.source.name!r}: {self.task}, on {self.runtime}>"
@@ -182,7 +187,7 @@ class ServedModel:
         return (
             self._counted(self.cascade.routed(batch)).outputs.to(device)
             if batch_size(batch)
-            else torch.empty(0, *self.output_shape, device=device)
+            else torch.empty(0, *[0] * (self.task == "entities"), *self.output_shape, device=device)
         )
 
     def predict(self, inputs: object, *, prompt: str | None = None) -> np.ndarray:
@@ -190,6 +195,8 @@ class ServedModel:
 
         For a model of text, a string is a text; give a file as a `Path`. A `prompt` is for this call alone.
         """
+        if self.task == "entities":
+            raise ModelError(f"{self.source.name} gives a class for each token; use entities()")
         preprocessing = self._prompted(prompt)
         if isinstance(inputs, list | tuple) and not inputs:
             return np.empty((0, *self.output_shape), np.float32)
@@ -197,9 +204,7 @@ class ServedModel:
         outputs, truncated = np.empty((len(examples), *self.output_shape), np.float32), 0
         for row, answer in enumerate(self.answer(examples, preprocessing)):
             if isinstance(answer, UnreadableError):
-                raise DataError(
-                    f"cannot read {examples[row].name}: {answer}; mend it or leave it out"
-                ) from answer
+                raise _unreadable(examples[row], answer) from answer
             outputs[row] = answer.output
             truncated += answer.truncated
         if truncated:
@@ -236,6 +241,23 @@ class ServedModel:
             Ranked(index=int(row), score=float(scores[row]))
             for row in np.argsort(-scores, kind="stable")[:top_k]
         ]
+
+    def entities(self, texts: object) -> list[list[Entity]]:
+        """For each text, a token classifier's entities: `start` and `end` in characters, `label` and `score`.
+
+        `texts` are as for `predict`. A long one is read in overlapping windows.
+        """
+        if self.task != "entities":
+            raise ModelError(f"{self.source.name} is not a token classifier; use predict()")
+        examples, each = [] if isinstance(texts, list | tuple) and not texts else self.examples_of(texts), []
+        for example, found in zip(examples, self.find_entities(examples), strict=True):
+            if isinstance(found, UnreadableError):
+                raise _unreadable(example, found) from found
+            each.append(found.entities)
+        return each
+
+    def find_entities(self, examples: Iterable[Example]) -> Iterator[Found | UnreadableError]:
+        return find(examples, cast(TextPreprocessing, self.preprocessing), self.labels, self.answer)
 
     def answer(
         self, examples: Iterable[Example], preprocessing: Preprocessing | None = None

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from lissom.data.labels import UNLABELLED
+from lissom.metrics.entities import Tagger
 from lissom.metrics.ranking import Reranker
+from lissom.metrics.retrieval import Retriever
 from lissom.nn import Encoder
 from lissom.results import Change, Gain, LayerUse
 from lissom.runtime.graph import is_int8
@@ -62,7 +64,8 @@ def changes(job: Job, outputs: Tensor) -> dict[int, Change]:
     pool = job.check.pool
     # A reranker's labels are grades of relevance, which have no names.
     name = str if isinstance(job.metric, Reranker) else job.classes.names.__getitem__
-    labels = [None if label == UNLABELLED else name(label) for label in pool.labels]
+    unnamed = (pool.labels == UNLABELLED) | isinstance(job.metric, Tagger | Retriever)
+    labels = [None if none else name(label) for label, none in zip(pool.labels, unnamed, strict=True)]
     return {
         row: Change(pool.names[row][:_NAME_LENGTH], labels[row], before, now)
         for row, before, now in job.metric.differences(outputs, job.check.outputs)

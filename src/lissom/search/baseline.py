@@ -12,6 +12,7 @@ from lissom.data.batch import Batch, rows_of
 from lissom.data.labels import UNLABELLED
 from lissom.data.pool import Pool, Preprocessing, Reader, nothing_readable
 from lissom.data.sources import Example
+from lissom.data.texts import TextPreprocessing
 from lissom.errors import ModelError, first_line
 from lissom.models.parity import check_parity, full_precision
 from lissom.nn import Encoder
@@ -79,7 +80,9 @@ def measure_baseline(
     # Each input is scored once. About half are scored again in full precision, and by int8 and the result.
     each = reading_ms + 2 * teacher_ms + (exact != teacher.runtime) * upstream_ms / 4
     affordable = 1000 * constants.DATA_SHARE * clock.seconds / each
-    fitting = MAX_BYTES_HELD // (first.inputs[0].nbytes + 3 * features[0].nbytes + 4 * outputs.shape[-1])
+    by_token = isinstance(preprocessing, TextPreprocessing) and outputs.ndim == 3
+    held = outputs[0, 0].nbytes * getattr(preprocessing, "max_length", 1) if by_token else outputs[0].nbytes
+    fitting = MAX_BYTES_HELD // (first.inputs[0].nbytes + 4 * held)
     inputs = int(min(max(affordable, 2 * constants.MIN_INPUTS), MAX_INPUTS_HELD, fitting))
     lone_cost, seconds = max(lone_ms / teacher_ms, 1), clock.elapsed - started
     return Baseline(upstream, upstream_ms, teacher, teacher_ms, lone_cost, exact, seconds, inputs)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lissom.compress.compressor import Split
 from lissom.metrics.margins import margin
+from lissom.metrics.metric import Truth
 from lissom.metrics.ranking import Reranker
 from lissom.runtime.cascade import composed
 from lissom.runtime.graph import has_gates
@@ -39,10 +40,9 @@ def flip_chances(margins: np.ndarray, flipped: np.ndarray) -> np.ndarray:
     return special.expit(level - np.exp(slope) * x)
 
 
-def _flipped(state: SearchState, outputs: Tensor, wanted: Tensor) -> np.ndarray:
-    if state.job.original.task == "classes":
-        return (outputs.argmax(1) != wanted.argmax(1)).numpy()
-    return ((outputs > 0) != (wanted > 0)).any(1).numpy()
+def _changes(state: SearchState, outputs: Tensor, wanted: Tensor) -> np.ndarray:
+    """(N,) 1 for an answer that is not the original's; and for a text, the share of its entities."""
+    return state.job.metric.losses(outputs, Truth(wanted))
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +65,10 @@ class Profile:
         if isinstance(job.metric, Reranker):
             flips = job.metric.losses_alone(outputs, split.truth)
         else:
-            flipped = _flipped(state, outputs, split.outputs)
+            changes = _changes(state, outputs, split.outputs)
+            expected = flip_chances(margins, changes > 0) * (changes.sum() + 1) / ((changes > 0).sum() + 1)
             # Flips with a wide margin are beyond the curve, so those that were seen count too.
-            flips = (flip_chances(margins, flipped) + flipped) / 2 * (outputs is not split.outputs)
+            flips = (expected + changes) / 2 * (outputs is not split.outputs)
         unsure = (margins < thresholds[:, None]).astype(np.float32)
         return cls(ms, thresholds, unsure, flips.astype(np.float32), candidate)
 
@@ -191,6 +192,6 @@ class Composer:
         state, task = self._state, self._state.job.original.task
         for place, wanted in enumerate(state.evaluator.rare_answers):
             views = composed(task, [one.rare_outputs[place] for one in finalist.stages], finalist.thresholds)
-            if _flipped(state, views, wanted).mean() > constants.RARE_CHANGES:
+            if _changes(state, views, wanted).mean() > constants.RARE_CHANGES:
                 return False
         return not state.budget.lost_classes(state.budget.assess(*finalist.steered(task)))

@@ -32,7 +32,7 @@ CHECK_SHARES = (0.25, 0.4, 0.7)
 MEMORISED = 98
 # The strengths of alteration, of which the mildest that changes this percent of the answers is used.
 # On SST-2 a pruned DistilBERT changes 0.7% of its training sentences' answers, and 4.1% at such a strength.
-ALTERATIONS, ALTERED_ERRORS = (0.1, 0.15, 0.2, 0.3, 0.45, 0.6), 10
+ALTERATIONS, ALTERED_ERRORS = (0.1, 0.15, 0.2, 0.3, 0.45, 0.6), 10.0
 
 # Margins
 
@@ -104,6 +104,8 @@ LEAST_TAUGHT = 2e6
 STUDENT_RATIO = 1.8
 # Random views for each training input. The teacher's answers to them are most of the cost.
 STATIC_EPOCHS, STUDENT_EPOCHS = 5, 4
+# A photo student is not distilled on fewer batches of views. On flowers, 35 gained nothing on a fitted head.
+LEAST_PHOTO_VIEWS = 60
 # A training step in PyTorch, over the student's time on its runtime.
 STUDENT_STEP_COST = 14
 
@@ -111,6 +113,8 @@ STUDENT_STEP_COST = 14
 
 # On a thousand photos, longer distillation gained nothing.
 TRIAL_EPOCHS = 1.0
+# Fewer have no warm-up. One step doubled the divergence of a cut DINOv2.
+LEAST_STEPS = 13
 ROUNDS: tuple[RoundConfig, ...] = (
     RoundConfig(1.5),
     RoundConfig(2),
@@ -130,6 +134,9 @@ RIVAL_DISCOUNT = 0.3
 COMPOUNDING = 0.75
 # Half of the tries at the budget's edge end just outside it, which a last try cannot afford.
 AIM, LAST_AIM = 0.98, 0.9
+# Between a student and the original, a cut need not keep the budget alone. DINOv2 used one and a half at a
+# third of its time, and more than one at any size.
+MIDDLE_AIM = 2
 # A round that leaves more of its predicted divergence than this has stopped learning, and later ones are
 # short.
 STILL_LEARNING = 0.87

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from lissom.compress.compressor import Split
 from lissom.compress.pruning import keep_classes
 from lissom.data import splits
-from lissom.data.labels import UNLABELLED, Classes, match_labels, present, relevance
+from lissom.data.batch import Batch
+from lissom.data.labels import UNLABELLED, Classes
 from lissom.data.near_duplicates import groups_of
 from lissom.data.pool import Pool, Reader, nothing_readable
 from lissom.data.sources import Example, drawn, queries_of
@@ -20,12 +21,11 @@ from lissom.data.texts import TextPreprocessing
 from lissom.errors import DataError, OptionError
 from lissom.metrics import bounds, guards
 from lissom.metrics.metric import Metric, Truth
-from lissom.metrics.tasks import metric_of
 from lissom.models.adapted import OnlyOutputs, followed_by
 from lissom.models.model import Model, Stage
 from lissom.nn.encoder import Encoder
 from lissom.nn.spec import WordSpec
-from lissom.results import DataUse, Measure, public_name
+from lissom.results import DataUse, public_name
 from lissom.runtime.backends import Runner, Runtime, run_pool
 from lissom.runtime.graph import body_and_head, parameter_count
 from lissom.runtime.probe import EXACT_TOLERANCE
@@ -33,6 +33,7 @@ from lissom.runtime.workload import Workload, versions
 from lissom.search import constants, memorisation
 from lissom.search.baseline import Baseline, measure_baseline
 from lissom.search.evaluator import Clock
+from lissom.search.labelling import Ranked, labelling_of
 from lissom.search.request import Request
 from lissom.training.processes import ONE_PROCESS, ProcessGroup
 
@@ -40,7 +41,7 @@ from lissom.training.processes import ONE_PROCESS, ProcessGroup
 @dataclass(frozen=True)
 class Job:
     original: Model
-    classes: Classes  # the model's that are kept or, for an embedder, the data's
+    classes: Classes  # the model's that are kept; an embedder's data's; or the kinds of entity
     module: nn.Module  # computes what the original does for those: an encoder, if it has an anatomy
     baseline: Baseline
     metric: Metric
@@ -79,8 +80,10 @@ class Job:
         original, uncut = self.original, self.module.spec if isinstance(self.module, Encoder) else None
         return replace(
             original.with_module(stages[-1].module),
-            signature=replace(original.signature, shape=tuple(self.check.outputs.shape[1:])),
-            classes=self.classes if original.signature.named_outputs else original.classes,
+            signature=replace(
+                original.signature, shape=tuple(self.check.outputs.shape[1 + (original.task == "entities") :])
+            ),
+            classes=self.classes if original.task == "classes" else original.classes,
             earlier=tuple(stages[:-1]),
             uncut=uncut,
         )
@@ -105,21 +108,18 @@ def prepare(
     task, everything, upstream = original.task, examples + (set_aside or []), original.module
     if request.keep_index and task != "embedding":
         raise OptionError("--keep-index is for embedders, and this model is not one; drop the option")
-    classes, labels = match_labels(task, original.classes, [example.label for example in everything])
-    if ranks := original.ranks(queries_of(examples)):
-        labels = relevance([example.label for example in everything])
-        if isinstance(module, Encoder) and isinstance(stem := module.spec.stem, WordSpec):
-            separator = cast(TextPreprocessing, original.preprocessing).template.middle[0, 0]
-            module = module.changed(stem=replace(stem, separator=int(separator)))
+    labelling = labelling_of(original, everything, request.vector_measure)
+    if isinstance(labelling, Ranked) and isinstance(module, Encoder):
+        separator = cast(TextPreprocessing, original.preprocessing).template.middle[0, 0]
+        module = module.changed(stem=replace(cast(WordSpec, module.spec.stem), separator=int(separator)))
     if only_classes:
-        upstream = followed_by(upstream, OnlyOutputs(places := present(task, labels)))
+        upstream = followed_by(upstream, OnlyOutputs(places := labelling.keep_present_classes()))
         module = keep_classes(module, places) if isinstance(module, Encoder) else upstream
-        classes = classes.only(places)
-        labels = np.where(labels == UNLABELLED, labels, np.searchsorted(places, labels))
+    classes, labels, kinds = labelling.classes, labelling.labels, labelling.strata(labelling.labels)
     module = (module.changed() if isinstance(module, Encoder) else module).to(workload.device)
 
     clock.announce("Checking the model, and timing the runtimes")
-    order = drawn(examples, labels[: len(examples)], limit, seed)
+    order = drawn(examples, kinds[: len(examples)], limit, seed)
     chosen = [examples[row] for row in order]
     baseline = measure_baseline(
         upstream, module, original.preprocessing, chosen, workload, clock, teacher_runtime
@@ -132,7 +132,7 @@ def prepare(
     if set_aside:
         # Read first, so that an input in both places is kept here and never trained on.
         count = min(limit or 4 * constants.HELD_OUT, max(baseline.inputs // 2, constants.MIN_INPUTS))
-        rows = len(examples) + drawn(set_aside, labels[len(examples) :], count, seed)
+        rows = len(examples) + drawn(set_aside, kinds[len(examples) :], count, seed)
         if not len(check := reader.read([everything[row] for row in rows], labels[rows])):
             raise nothing_readable(reader.unreadable)
     if not len(pool := reader.read(chosen[: len(order)], labels[order])):
@@ -141,23 +141,24 @@ def prepare(
         )
     head = body_and_head(module)[1]
 
-    def by_teacher(pool: Pool) -> Tensor:
-        with torch.no_grad():
-            return head(run_pool(baseline.teacher.run, pool, workload.batch_size).to(workload.device)).cpu()
+    @torch.no_grad()
+    def teacher(batch: Batch) -> Tensor:
+        return head(baseline.teacher.run(batch).to(workload.device))
 
-    def metric_for(outputs: Tensor, pool: Pool) -> Metric:
-        queries = pool.queries if ranks else None
-        return metric_of(task, outputs, pool.labels, classes.names, request.vector_measure, queries)
+    by_teacher = partial(run_pool, teacher, size=workload.batch_size)
 
     outputs, (groups, *aside) = by_teacher(pool), groups_of(pool, *[check] if check else [])
-    sorter = metric_for(outputs, pool)
-    strata = np.where(pool.labels == UNLABELLED, -1 - sorter.strata(outputs), pool.labels)
+    sorter = labelling.metric(everyone := Truth(outputs, pool.labels, groups, pool.queries))
+    strata = np.where(pool.labels == UNLABELLED, -1 - sorter.strata(outputs), labelling.strata(pool.labels))
     # Near-duplicates of the user's check are not trained on, as exact ones are not.
-    scored = Split(pool, outputs, strata, groups).subset(np.flatnonzero(~np.isin(groups, aside)))
+    # The documents of a kept index are only searched.
+    left_out = np.isin(groups, aside) | (labelling.is_document(pool.labels) & request.keep_index)
+    scored = Split(pool, outputs, strata, groups).subset(np.flatnonzero(~left_out))
     parts: Sequence[np.ndarray] = np.arange(0), np.arange(0), np.arange(len(scored.pool))
     if check or len(pool) >= constants.MIN_INPUTS:
-        shares = _shares(scored, request, sorter.measure, check is None)
-        parts = splits.three_ways(scored.strata, *shares, seed, sorter.ease(scored.outputs), scored.groups)
+        shares = _shares(scored, request, sorter, check is None)
+        together = splits.merged(scored.groups, labelling.anchors(scored.pool.labels))
+        parts = splits.three_ways(scored.strata, *shares, seed, sorter.ease(scored.outputs), together)
     train, search, final = map(scored.subset, parts)
     in_batches = replace(workload, batch_size=max(workload.batch_size, 8))
     runner = _exact_runner(baseline, head, check or final.pool, in_batches)
@@ -178,8 +179,10 @@ def prepare(
         final = replace(final, outputs=exactly(final.pool))
 
     steering = steering if len(train.pool) else final
-    metric = metric_for(steering.outputs, steering.pool)
-    if not ranks:
+    metric = labelling.metric(steering.truth, everyone, final.truth)
+    if check:
+        final = final.subset(np.flatnonzero(~(labelling.is_document(check.labels) & request.keep_index)))
+    if metric.labelled_measure != "nDCG@10":
         _refuse_near_chance(metric, [steering, final] if task == "classes" else [final], len(classes))
     altered, unaltered = None, search
     if memorised:
@@ -189,7 +192,7 @@ def prepare(
         search = memorisation.altered(search, strength, by_teacher, seed)
         altered = memorisation.altered(final, strength, exactly, seed)
         taught += [altered.outputs] * bool(is_exact)
-        metric = metric_for(search.outputs, search.pool)
+        metric = labelling.metric(search.truth)
     sizes = len(train.pool), len(search.pool), len(final.pool), len(everything)
     use = DataUse(*sizes, reader.duplicates, reader.truncated, reader.unreadable)
     return Job(
@@ -223,12 +226,13 @@ def _affordable(baseline: Baseline, examples: list[Example], request: Request) -
     return int(np.clip(rows, baseline.inputs, constants.MORE_FOR_PAIRS * baseline.inputs))
 
 
-def _shares(data: Split, request: Request, measure: Measure, needs_check: bool) -> tuple[float, float]:
+def _shares(data: Split, request: Request, metric: Metric, needs_check: bool) -> tuple[float, float]:
     """Of the groups, for the search and for the final check, which gets more the tighter the budget is."""
     count, check = max(len(set(data.groups)), 1), 0.0
     if needs_check:
-        by_labels = request.takes_labels and (data.pool.labels != UNLABELLED).sum() >= constants.MIN_INPUTS
-        allowed = request.allowed(measure, bool(by_labels)) if request.by_quality else 100
+        labelled = metric.scored(data.pool.labels).sum()
+        by_labels = request.takes_labels(metric.labelled_measure) and labelled >= constants.MIN_INPUTS
+        allowed = request.allowed(metric.measure, bool(by_labels)) if request.by_quality else 100
         # With these a few lost answers pass; and with three times as many, most of the budget can be used.
         needed = bounds.inputs_needed(allowed, request.confidence, lost=4 if by_labels else 2) / count
         least, usual, most = constants.CHECK_SHARES

@@ -66,7 +66,7 @@ class Levers:
                 strategies += [strategy] * bool(own)
         if (model.task in DECIDING or ranks) and request.by_quality:
             usable |= self.chosen & {CASCADE}
-        needs[CASCADE] = "a classifier or reranker, and a budget of --max-drop or --min-agreement"
+        needs[CASCADE] = "a classifier, tagger or reranker, and a budget of --max-drop or --min-agreement"
         unusable = {lever: needs[lever] for lever in ALL if lever in self.chosen - usable}
         if self.named and (refused := unusable.keys() & {CASCADE, *_OPTIONAL}):
             raise OptionError(f"--levers {min(refused)} needs {unusable[min(refused)]}; leave it out")

@@ -199,10 +199,10 @@ class StageRun:
         if not (job.original.signature.named_outputs or final.exact):
             notes.append(
                 "The budget was put on searching the original's vectors, so an index of them can stay."
-                if job.metric.measure == "recall"
+                if self._request.keep_index
                 else "This is a new model: embed stored items again, and do not mix old and new vectors."
             )
-        if len(job.classes) < len(job.original.classes):
+        if job.original.task == "classes" and len(job.classes) < len(job.original.classes):
             notes.append(
                 f"The model knows only these {len(job.classes)} classes, and gives one of them for any input."
             )

@@ -57,9 +57,9 @@ class Request:
         """Whether the original may be a stage. It would break a budget on size."""
         return not (self.no_fallback or self.size)
 
-    @property
-    def takes_labels(self) -> bool:
-        return self.min_agreement is None and not self.keep_index
+    def takes_labels(self, measure: Measure | None) -> bool:
+        """For a metric that has this `measure` by labels."""
+        return self.min_agreement is None and not (self.keep_index and measure != "nDCG@10")
 
     @property
     def vector_measure(self) -> Measure:

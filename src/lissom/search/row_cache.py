@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from lissom.compress.compressor import Split
+from lissom.data.batch import concatenated
 from lissom.runtime.cascade import Cascade, Routed
 
 
@@ -35,7 +35,7 @@ class RowCache:
         known = self._known[runner]
         if new := [row for row in rows.tolist() if row not in known]:
             known.update(zip(new, self._run(runner, self.split.subset(np.array(new))), strict=True))
-        return torch.stack([known[row] for row in rows.tolist()])
+        return concatenated([known[row][None] for row in rows.tolist()])
 
 
 def on_checks(

@@ -8,7 +8,6 @@ import numpy as np
 from torch import Tensor
 
 from lissom.compress.compressor import Compressed, Split
-from lissom.data.labels import UNLABELLED
 from lissom.errors import DataError, OptionError, some
 from lissom.metrics import bounds, guards
 from lissom.metrics.metric import Forecast, Metric, Truth
@@ -41,14 +40,12 @@ class StageBudget(Budget):
     @classmethod
     def of(cls, request: Request, job: Job, cascades: bool) -> StageBudget:
         check, metric = job.check, job.metric
-        labelled = check.pool.labels != UNLABELLED
-        by_labels = request.takes_labels and labelled.sum() >= max(
+        labelled = metric.scored(check.pool.labels)
+        by_labels = request.takes_labels(metric.labelled_measure) and labelled.sum() >= max(
             2, min(constants.MIN_INPUTS / 4, len(labelled))
         )
         if request.max_drop is not None and not by_labels:
-            raise OptionError(
-                "--max-drop needs labels and a classifier, embedder or reranker to match; use --min-agreement"
-            )
+            raise OptionError("--max-drop needs labels and a model that they can score; use --min-agreement")
         allowed = request.allowed(metric.measure, by_labels)
         wording = f"{metric.measure} of at least {100 - allowed:g}"
         if by_labels:
@@ -76,7 +73,7 @@ class StageBudget(Budget):
         return budget
 
     def _truth(self, split: Split) -> Truth:
-        usable = self.by_labels and (split.pool.labels != UNLABELLED).sum() > 1
+        usable = self.by_labels and self.metric.scored(split.pool.labels).sum() > 1
         return split.truth if usable else split.truth.unlabelled
 
     def assess(self, outputs: Tensor, split: Split) -> Quality:

@@ -77,7 +77,8 @@ class StageEvaluator(Evaluator):
     def affordable_steps(self, epochs: float, ms: float, seconds: float) -> int:
         """The steps in these `epochs`, or as many as fit the `seconds`, for a model that takes `ms`."""
         wanted = epochs * max(len(self.job.train.pool), 400) / self.compressor.training_batch
-        return self.afforded(wanted, seconds / self._step_seconds(ms))
+        affordable = seconds / self._step_seconds(ms)
+        return self.afforded(wanted, affordable * (affordable >= constants.LEAST_STEPS))
 
     def afforded(self, wanted: float, affordable: float) -> int:
         """The fewer of two counts of steps. The summary says how far the time fell short."""
@@ -205,7 +206,7 @@ class StageEvaluator(Evaluator):
         )
         runner = program.start(job.baseline.teacher.runtime, job.workload)
         seen, held_out = (
-            parted(task, job.search.outputs.shape[1], self._run(runner, split).numpy())[1]
+            parted(task, job.search.outputs.shape[-1], self._run(runner, split).numpy())[1]
             for split in (job.train.sample(constants.HELD_OUT, job.seed), job.unaltered_search or job.search)
         )
         return Detector.fit(seen, held_out, job.train.pool.lengths)

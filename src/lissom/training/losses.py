@@ -26,8 +26,10 @@ class Targets(NamedTuple):
 def _matching(task: Task, temperature: float, spread: float) -> LossTerm:
     def term(outputs: list[Tensor], targets: Targets) -> Tensor:
         ours, theirs = outputs[0], targets.outputs
-        if task in ("classes", "multi-label"):
-            divergence = kl_divergence if task == "classes" else binary_kl_divergence
+        if task == "entities" and targets.mask is not None:
+            ours, theirs = ours[targets.mask > 0], theirs[targets.mask > 0]
+        if task in ("classes", "multi-label", "entities"):
+            divergence = binary_kl_divergence if task == "multi-label" else kl_divergence
             # So that the gradient keeps its size at any temperature.
             return temperature**2 * divergence(ours, theirs, temperature)
         error = functional.mse_loss(ours, theirs) / spread

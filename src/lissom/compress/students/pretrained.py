@@ -110,10 +110,13 @@ def for_texts(
     spec, stem = encoder.spec, encoder.stem.state_dict()
     assert isinstance(spec.stem, WordSpec)
     # Positions beyond its own repeat them. Texts that long are seldom familiar.
-    positions = stem["positions"][torch.arange(takes.positions) % spec.stem.positions]
+    places, table = (
+        torch.arange(takes.positions) % spec.stem.positions,
+        "rotations" if spec.stem.rotary else "positions",
+    )
     weights = {
         "stem.words": _table_for(takes, own, stem["words"]),
-        "stem.positions": positions,
+        f"stem.{table}": stem[table][places],
         "stem.second_type": stem.get("second_type", torch.zeros(spec.layers[0].width)),
         "head.0.weight": torch.zeros(outputs, spec.features),
         "head.0.bias": torch.zeros(outputs),

@@ -1,4 +1,4 @@
-"""BERT, RoBERTa, XLM-RoBERTa, DistilBERT and MPNet, as classifiers and as embedders."""
+"""BERT, RoBERTa, XLM-RoBERTa, DistilBERT and MPNet, as classifiers of texts or tokens, and as embedders."""
 
 from typing import Any
 
@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from lissom.errors import ModelError
+from lissom.models.adapted import token_logits
 from lissom.models.anatomy import Anatomy, Sublayer
-from lissom.models.families import parts
+from lissom.models.families import parts, rotary
 from lissom.models.families.transformers_vit import logits
 from lissom.nn import EncoderSpec, HeadSpec, WordSpec
 from lissom.nn.heads import Head, pool
@@ -77,9 +78,8 @@ def _anatomy(model: nn.Module, body: Any, head: HeadSpec, dense: list[parts.Dens
     blocks, activation = _blocks(body)
     types = getattr(getattr(embeddings, "token_type_embeddings", None), "weight", torch.empty(0))
     stem = WordSpec(embeddings.word_embeddings.num_embeddings, len(positions) - first, reach, len(types) > 1)
-    spec = EncoderSpec(
-        stem, parts.layer_specs(blocks), head, parts.activation_of(activation), embeddings.LayerNorm.eps
-    )
+    layers, eps = parts.layer_specs(blocks), embeddings.LayerNorm.eps
+    spec = EncoderSpec(stem, layers, head, parts.activation_of(activation), eps, norm_after=True)
 
     def others() -> dict[str, Tensor]:
         # A single text is all of the first type, so that type's vector joins the positions.
@@ -115,7 +115,15 @@ def classifier(model: Any, image: None = None) -> Anatomy:
     return _anatomy(model, body, head, dense, logits)
 
 
+def tagger(model: Any, image: None = None) -> Anatomy:
+    dense: list[parts.Dense] = [(model.classifier, "identity")]
+    head = HeadSpec("entities", ("tokens",), "none", parts.dense_specs(dense))
+    return _anatomy(model, model.base_model, head, dense, token_logits)
+
+
 def embedder(model: Any, image: None = None) -> Anatomy:
     head = model.head
     dense = [(linear, spec.activation) for linear, spec in zip(head, head.spec.dense, strict=True)]
-    return _anatomy(model, model.body, head.spec, dense, lambda model, **inputs: model(**inputs))
+    if hasattr(model.body, "rotary_emb"):
+        return rotary.embedder(model, dense, nn.Module.__call__)
+    return _anatomy(model, model.body, head.spec, dense, nn.Module.__call__)

@@ -57,7 +57,9 @@ def weights_of(name: str, layer: Any) -> dict[str, Tensor]:
     return {f"{name}.weight": layer.weight.flatten(1), f"{name}.bias": bias_of(layer)}
 
 
-def norm_weights(name: str, norm: Any) -> dict[str, Tensor]:
+def norm_weights(name: str, norm: Any, kind: str = "layer") -> dict[str, Tensor]:
+    if kind == "rms":
+        return {f"{name}.weight": norm.weight}
     if not isinstance(norm, nn.LayerNorm) or norm.weight is None:
         raise ModelError(
             f"{name} is a {type(norm).__name__}, which is not supported; use LayerNorm with weights"

@@ -1,4 +1,4 @@
-"""The plain vision transformers of the transformers library: ViT, DeiT, DINOv2, CLIP and SigLIP."""
+"""The plain vision transformers of the transformers library: ViT, DeiT, DINOv2, DINOv3, CLIP and SigLIP."""
 
 from dataclasses import replace
 from typing import Any
@@ -20,12 +20,12 @@ def block_of(
     attention = block.attention if hasattr(block, "attention") else block.self_attn
     output = attention.o_proj if hasattr(attention, "o_proj") else attention.out_proj
     mlp = block.mlp
-    up, down = ((mlp.fc1,), mlp.fc2) if hasattr(mlp, "fc1") else ((mlp.gate_proj, mlp.up_proj), mlp.down_proj)
+    *up, down = _present(mlp, "fc1", "gate_proj", "up_proj", "fc2", "down_proj")
     first, second = (getattr(getattr(block, f"layer_scale{n}", None), "lambda1", None) for n in (1, 2))
     projections = (attention.q_proj, attention.k_proj, attention.v_proj)
     return (
         Sublayer(getattr(block, norms[0]), projections, output, attention.head_dim, first),
-        Sublayer(getattr(block, norms[1]), up, down, scale=second),
+        Sublayer(getattr(block, norms[1]), tuple(up), down, scale=second),
     )
 
 
@@ -98,6 +98,29 @@ def dinov2(model: Any, image: Image = None) -> Anatomy:
         extra=lambda: vision.averaged(linears) if linears else {},
         outputs=logits if linears else lambda model, **inputs: hidden(model, **inputs)[:, 0],
         patches=lambda model, **inputs: hidden(model, **inputs)[:, skip:],
+    ).anatomy(model)
+
+
+def dinov3(model: Any, image: Image = None) -> Anatomy:
+    embeddings, blocks, size = model.embeddings, model.model.layer, model.config.image_size
+    image = image or ((size, size) if isinstance(size, int) else size)
+    rows, columns = (
+        side // patch for side, patch in zip(image, embeddings.patch_embeddings.kernel_size, strict=True)
+    )
+    # The middle of each patch, from -1 to 1 along each side.
+    places = torch.cartesian_prod(*((2 * torch.arange(count) + 1) / count - 1 for count in (rows, columns)))
+    skip = 1 + model.config.num_register_tokens
+    return vision.VisionTable(
+        image=image,
+        projection=embeddings.patch_embeddings,
+        prefix=[embeddings.cls_token, embeddings.register_tokens],
+        angles=(2 * torch.pi * places[..., None] * model.rotary_emb.inv_freq.cpu()).flatten(1),
+        blocks=[block_of(block, ("norm1", "norm2")) for block in blocks],
+        activation=blocks[0].mlp.act_fn,
+        norm=model.norm,
+        head=HeadSpec("embedding", skip=skip),
+        outputs=lambda model, **inputs: model(**inputs, return_dict=True).pooler_output,
+        patches=lambda model, **inputs: model(**inputs, return_dict=True).last_hidden_state[:, skip:],
     ).anatomy(model)
 
 

@@ -29,6 +29,7 @@ class VisionTable:
     positions: Callable[[], Tensor] | None = None
     stem_norm: nn.Module | None = None
     window: int = 0
+    angles: Tensor | None = None  # (patches, half a head) of rotary positions
     layers: tuple[LayerSpec, ...] | None = None
     extra: Callable[[], dict[str, Tensor]] = dict
     unused: tuple[str, ...] = field(default=("mask_token",))
@@ -45,6 +46,7 @@ class VisionTable:
             prefix=sum(token.numel() // width for token in self.prefix),
             norm=self.stem_norm is not None,
             window=self.window,
+            rotary=self.angles is not None,
         )
         mlp = self.blocks[0][1]
         spec = EncoderSpec(
@@ -75,7 +77,7 @@ class VisionTable:
                 weights["stem.prefix"] = tokens + nn.functional.pad(
                     leading, (0, 0, 0, stem.prefix - len(leading))
                 )
-            return weights | self.extra()
+            return weights | ({} if self.angles is None else {"stem.positions": self.angles}) | self.extra()
 
         class_token = bool(self.prefix) and self.prefix[0] is not getattr(model, "reg_token", None)
         return Anatomy(

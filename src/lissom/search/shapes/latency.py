@@ -29,7 +29,7 @@ def _work(spec: EncoderSpec) -> tuple[np.ndarray, np.ndarray]:
     per_unit[:, 0, 1] = weights[:, 0, 0] * entering + weights[:, 0, 1] * leaving
     per_unit[:, 1, 1] = weights[:, 1].sum(1) * leaving
     per_unit[:, 0, 2] = (
-        2 * leaving * (stem.window**2 or entering) * [layer.head_width for layer in spec.layers]
+        2 * leaving * (stem.window**2 or entering) * [layer.group * layer.head_width for layer in spec.layers]
     )
     return fixed, per_unit.reshape(-1, len(fixed))
 
@@ -56,15 +56,18 @@ class SizeModel:
 
     def __init__(self, original: Encoder) -> None:
         spec = original.spec
-        biases = [[3 * layer.head_width, 1 + spec.glu] for layer in spec.layers]
+        biases = [[(layer.group + 2) * layer.head_width, 1 + spec.glu] for layer in spec.layers]
         self._per_unit = (unit_weights(spec).sum(2) + biases).flatten().astype(float)
         self._rest = original.parameter_count - units_of(spec) @ self._per_unit - self._reshaped(spec)
 
     @staticmethod
     def _reshaped(spec: EncoderSpec) -> int:
         stem = spec.stem
-        vectors = stem.patch_values + stem.patches * (not stem.window) if isinstance(stem, PatchSpec) else 0
-        return vectors * spec.layers[0].width + sum(merging_weights(spec))
+        if not isinstance(stem, PatchSpec):
+            return 0
+        width = spec.layers[0].width
+        position = 0 if stem.window else spec.layers[0].head_width // 2 if stem.rotary else width
+        return stem.patch_values * width + stem.patches * position + sum(merging_weights(spec))
 
     def __call__(self, spec: EncoderSpec) -> LinearCost:
         return LinearCost(self._rest + self._reshaped(spec), self._per_unit)

@@ -32,7 +32,7 @@ class Gating(Strategy):
     def obstacles(cls, model: Model) -> dict[str, str]:
         if model.anatomy and model.anatomy.spec.can_be_gated:
             return {}
-        return {"gates": "a plain ViT or a text encoder whose tokens were not reduced before"}
+        return {"gates": "a plain ViT or BERT with one answer an input, whose tokens were not reduced before"}
 
     def propose(self) -> None:
         evaluator, parent, original = self.evaluator, self.state.best, self.state.original.encoder.spec

@@ -59,6 +59,7 @@ class Pruning(Strategy):
 
     def propose(self) -> None:
         state, evaluator, original = self.state, self.evaluator, self.state.original.encoder
+        self._in_the_middle = self.budget.backed and not self.trains_first_stage
         time = latency.measure(evaluator, bool(state.finishing), state.finished_uncut.ms)
         self._levers = LeverModel(
             original.spec,
@@ -161,6 +162,7 @@ class Pruning(Strategy):
         config = at_most(space, self.state.finished_uncut.ms / 2)
         if self.budget.allowed is None:
             return self._chooser.rival(space, config)
+        limit = constants.MIDDLE_AIM if self._in_the_middle else 1
         for _ in range(2):
             with evaluator.traced("Trying a cut with no distillation", ms=config.ms) as measured:
                 outputs = evaluator.outputs(evaluator.apply(original, Prune(config.shape)), split)
@@ -168,7 +170,7 @@ class Pruning(Strategy):
             used = measured["budget_used"] * constants.LASTING**self.job.metric.power
             # The uncut model would say nothing of what any cut costs.
             cuts = space.ms < space.ms.max()
-            config, _ = self._chooser.choose(space, Observation(config, config.ms, used, False), 1, cuts)
+            config, _ = self._chooser.choose(space, Observation(config, config.ms, used, False), limit, cuts)
         return config
 
     def _try_rivals(self, first: Config) -> Incumbent:
@@ -214,7 +216,9 @@ class Pruning(Strategy):
             if fresh_cost < 0.9 * cost or cost == math.inf:
                 config, cost, parent = fresh, fresh_cost, self.state.original
         optional = safer or not epochs or not incumbent.learning
-        if optional and (config.shape == observed.config.shape or self._served(cost, limit if safer else 1)):
+        if optional and (
+            config.shape == observed.config.shape or self._served(cost, limit if safer else max(limit, 1))
+        ):
             evaluator.note("Skipped a round that had nothing to add")
             return incumbent
         spare = evaluator.seconds_left - evaluator.candidate_seconds * sum(
@@ -244,6 +248,8 @@ class Pruning(Strategy):
         return replace(advanced, learning=advanced.divergence < constants.STILL_LEARNING * expected)
 
     def _aim(self) -> float:
+        if self._in_the_middle:
+            return constants.MIDDLE_AIM
         settled = any(one.model.is_cut and one.budget_used <= 1 for one in self.state.candidates)
         return (
             constants.AIM

@@ -44,7 +44,7 @@ class Students(Strategy):
     def obstacles(cls, model: Model) -> dict[str, str]:
         takes = model.preprocessing
         is_raw = takes.tokenizer if isinstance(takes, TextPreprocessing) else getattr(takes, "mean", None)
-        if is_raw and model.task != "tokens":
+        if is_raw and model.task not in ("tokens", "entities"):
             return {}
         return {"students": "a model that gives one vector for a photo or a text"}
 
@@ -186,6 +186,7 @@ class Students(Strategy):
         evaluator = self.evaluator
         seconds = evaluator.seconds_left - 1.5 * evaluator.candidate_seconds
         student_ms = TrainStudent.passes * constants.STUDENT_STEP_COST * ms
-        if views := self._views(seconds, constants.STUDENT_EPOCHS, student_ms):
+        views = self._views(seconds, constants.STUDENT_EPOCHS, student_ms)
+        if views >= (1 if self.job.original.is_text else constants.LEAST_PHOTO_VIEWS):
             return self._add(evaluator.train(model, TrainStudent(TrainStudent.passes * views)))
         return None

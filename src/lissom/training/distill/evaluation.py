@@ -4,10 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from lissom.data.batch import Batch
+from lissom.data.batch import Batch, concatenated
 from lissom.data.labels import UNLABELLED, Classes, match_labels
 from lissom.metrics.language import PerplexityTally
 from lissom.metrics.metric import Truth
@@ -34,7 +33,7 @@ class Scorer:
             *((step.labels, a.float().cpu(), b.float().cpu()) for step, a, b in answers), strict=True
         )
         named = [label if self.labelled else None for labels in steps for label in labels]
-        ours, theirs = map(torch.cat, sides)
+        ours, theirs = map(concatenated, sides)
         if self.task in ("classes", "multi-label", "regression"):
             ours, theirs = ours.flatten(0, -2), theirs.flatten(0, -2)
         classes, labels = match_labels(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from lissom.models.adapted import Adapted
-from lissom.nn import DenseSpec, Encoder
+from lissom.nn import DenseSpec, Encoder, HeadSpec
 from lissom.results import Task
 
 
@@ -16,10 +16,10 @@ class Headless(NamedTuple):
     with_head: Callable[[nn.Linear, Task], nn.Module]
 
 
-def headless(module: nn.Module) -> Headless:
+def headless(module: nn.Module, by_token: bool = False) -> Headless:
     """Takes off a classifier's last layer; an embedder keeps all. An upstream model is changed in place."""
     if isinstance(module, Encoder):
-        return _headless_encoder(module)
+        return _headless_encoder(module, by_token)
     model: Any = module.model
     if hasattr(model, "reset_classifier"):
         model.reset_classifier(0)
@@ -31,8 +31,12 @@ def extended(model: nn.Module) -> Headless:
     return Headless(Adapted(model), lambda linear, task: Adapted(model, head=linear))
 
 
-def _headless_encoder(encoder: Encoder) -> Headless:
+def _headless_encoder(encoder: Encoder, by_token: bool) -> Headless:
     head = replace(encoder.spec.head, truncate_dim=None)
+    if by_token != (head.task == "entities"):
+        head = HeadSpec("embedding", ("tokens",) if by_token else ("mean",), head.norm)
+        layers = tuple(replace(layer, tokens=None) for layer in encoder.spec.layers)
+        encoder = encoder.changed(head=head, layers=layers)
     dense = head.dense[:-1] if encoder.spec.named_outputs else head.dense
 
     def with_head(linear: nn.Linear, task: Task) -> nn.Module:

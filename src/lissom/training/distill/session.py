@@ -12,6 +12,7 @@ from torch import Tensor
 from lissom.data.labels import Classes
 from lissom.errors import ModelError, OptionError
 from lissom.models.model import Model, Signature
+from lissom.nn import Encoder
 from lissom.results import Epoch, Task
 from lissom.runtime.workload import keep_working_memory
 from lissom.training.checkpoint import Progress
@@ -195,7 +196,11 @@ class Session:
         """The student, with outputs of the teacher's kind and shape."""
         student, batch = self.student, placed(first.student, self.device)
         own = finished(student, batch, student.try_on(batch, "student"))
-        alike = own.shape == sample.shape
+        alike, by_token = own.shape == sample.shape, task == "entities"
+        if by_token and not torch.equal(first.student["input_ids"], first.teacher["input_ids"]):
+            raise ModelError(
+                "a token classifier's student must read its tokens; give one with its vocabulary"
+            )
         same_classes = (
             student.classes
             and self._classes
@@ -203,10 +208,10 @@ class Session:
         )
         if (
             not (self.keeps_head or student.decoder)
-            and sample.ndim == 2
+            and (sample.ndim == 2 or (by_token and isinstance(student.module, Encoder)))
             and not (alike and student.task == task and same_classes)
         ):
-            body, headed = heads.headless(student.module)
+            body, headed = heads.headless(student.module, by_token)
         elif task == "embedding" and not alike and own.ndim == sample.ndim == 2:
             body, headed = heads.extended(student.module.get_submodule("model"))
         elif alike:
@@ -229,6 +234,8 @@ class Session:
                 )
                 for step in first_inputs(self.splits.train, self.splits.batch_size, _HEAD_INPUTS)
             ]
+        if by_token:
+            pairs = [(ours[real], theirs[real]) for ours, theirs in pairs for real in [theirs.ne(0).any(2)]]
         features, targets = map(torch.cat, zip(*pairs, strict=True))
         module = headed(fitted_linear(features, targets), task)
         return student.with_module(module)
