@@ -201,6 +201,17 @@ def test_an_older_plan_becomes_the_same_steps():
     assert Plan.from_json(json.loads(json.dumps(plan.to_json()))) == plan
 
 
+def test_each_stage_starts_on_the_runtime_that_was_recorded_for_it(tmp_path):
+    model = replace(toys.as_model(toys.encoder()), earlier=(Stage(toys.encoder("timm-deit3"), 1e9),))
+    folder.write_model(tmp_path, model)
+    lissom.tune(tmp_path, device="cpu")
+    tuning = folder.read_tuning(tmp_path)
+    assert len(tuning.later) == 1
+    folder.write_tuning(tmp_path, replace(tuning, runtime=backends.PYTORCH, later=(backends.ONNX_RUNTIME,)))
+    loaded = lissom.load(tmp_path)
+    assert loaded.runtime == lissom.load(loaded, batch_size=2).runtime == "PyTorch fp32, ONNX Runtime fp32"
+
+
 @pytest.mark.parametrize("number", [3, 4])
 def test_a_folder_opens_without_the_name_of_its_original(number, tmp_path):
     place = shutil.copytree(FIXTURES / f"format-{number}" / "photos", tmp_path / "model")

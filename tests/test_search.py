@@ -1,6 +1,7 @@
 """The search's decisions, under a simulated evaluator whose best answer is known."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -155,3 +156,15 @@ def test_a_lever_that_broke_the_budget_is_weighed_up_to_what_it_proved():
     assert not reweighted(even, narrow, observed([1.5, 0, 0, 0], 0.9), 1)
     # Half as much harm again was expected to use 0.75 of the budget, and used twice that.
     assert reweighted(even, narrow, observed([1.5, 0, 0, 0], 1.5), 1) == pytest.approx((2, 1, 1, 1), rel=0.13)
+
+
+def test_a_cut_that_loses_nothing_is_not_followed_by_the_deepest():
+    run = simulate(World(0, 0, 0, 0), ONE_STAGE)
+    times = [one.ms for one in run.state.candidates if one.model.is_cut]
+    assert len(times) > 1 and all(later > 0.45 * one for one, later in pairwise(times))
+
+
+def test_too_few_steps_to_warm_up_are_not_taken():
+    run = simulate(World(resolution=1.2, neurons=3), minutes=4)
+    steps = {entry.predicted["steps"] for entry in run.evaluator.trace if entry.activity == "Training"}
+    assert 0 in steps and not any(0 < count < 13 for count in steps)

@@ -63,8 +63,10 @@ def _span(text: str, given: Any) -> Span:
     if isinstance(given, Mapping):
         values = given.get("start"), given.get("end"), next(filter(None, map(given.get, _KIND_NAMES)), None)
     match values:
-        case [int(start), int(end), str(kind)] if 0 <= start < end <= len(text):
-            return Span(start, end, kind)
+        case [int() | np.integer() as start, int() | np.integer() as end, str(kind)] if (
+            0 <= start < end <= len(text)
+        ):
+            return Span(int(start), int(end), kind)
     raise DataError(f"{str(given)[:60]} is no entity of {text[:40]!r}; give its start, end and label")
 
 

@@ -101,7 +101,7 @@ class ServedModel:
         int8 = dict.fromkeys((self.engine, *self.later_engines), False)
         for engine, stage in zip((self.engine, *self.later_engines), self.source.stages, strict=False):
             int8[engine] |= is_int8(stage.module)
-        return " and ".join(engine.title(own) for engine, own in int8.items())
+        return ", ".join(engine.title(own) for engine, own in int8.items())
 
     @property
     def is_int8(self) -> bool:

@@ -132,6 +132,9 @@ ELASTICITY = 2.5
 RIVAL_DISCOUNT = 0.3
 # Divergences compound: together they are worse than their sum, if better than errors that all point one way.
 COMPOUNDING = 0.75
+# One round makes a model at most this many times as fast. A reranker whose first cut lost nothing went on to
+# 1% of its heads.
+LONGEST_STEP = 2
 # Half of the tries at the budget's edge end just outside it, which a last try cannot afford.
 AIM, LAST_AIM = 0.98, 0.9
 # Between a student and the original, a cut need not keep the budget alone. DINOv2 used one and a half at a

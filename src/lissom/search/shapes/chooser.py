@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lissom.search import constants
 from lissom.search.budget import Budget
 from lissom.search.job import Job
 from lissom.search.shapes.space import Config, LeverWeights, SearchSpace
@@ -41,7 +42,8 @@ class Chooser:
         used = self.budget_used(space.weights, observed, space.divergence)
         speedup = self.job.baseline.upstream_ms / (space.ms * observed.ms / observed.config.ms)
         ratios = self.budget.constraint_ratio(speedup, space.parameters / self.job.parameters, used)
-        ratios = np.where(among, ratios, np.inf)
+        near = space.ms * constants.LONGEST_STEP >= observed.config.ms if self.budget.allowed else True
+        ratios = np.where(among & near, ratios, np.inf)
         costs = np.where(ratios <= limit, self.budget.cost(speedup, space.divergence), np.inf)
         index = int(costs.argmin() if np.isfinite(costs).any() else ratios.argmin())
         return space.config(index), float(costs[index])
