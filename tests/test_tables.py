@@ -27,11 +27,11 @@ MOODS = ["bad", "good"]
 ROWS = [("NA", "good"), ('say "hi", twice', "bad"), ("007", None), ("two\nlines é", "good")]
 
 
-def examples(data, task=None, names=None, preprocessing=TEXT, labels=True, **options):
+def examples(data, task=None, names=None, preprocessing=TEXT, labels=True, answers=False, **options):
     classes = names and Classes.named(names)
-    return source_for(preprocessing, TableOptions(**options), task=task, classes=classes, labels=labels).read(
-        data
-    )
+    return source_for(
+        preprocessing, TableOptions(**options), task=task, classes=classes, labels=labels, answers=answers
+    ).read(data)
 
 
 def read(data, **options):
@@ -333,7 +333,7 @@ def test_pairs_of_texts_are_refused(task, labels, tmp_path):
         *every_format(pd.DataFrame(PAIRS, columns=["text", "text_pair"]), tmp_path),
     ):
         with pytest.raises(lissom.DataError, match="pair of texts"):
-            examples(data, task, MOODS, labels=labels)
+            examples(data, task, MOODS, labels=labels, answers=True)
 
 
 def test_what_a_cross_encoder_is_given_is_refused():
