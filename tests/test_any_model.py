@@ -162,3 +162,15 @@ def test_what_cannot_be_done_without_an_anatomy_is_refused():
         lissom.slim(resnet, pixels, compute=0.5, **QUIET)
     with pytest.raises(lissom.ModelError, match="does not state what it takes"):
         lissom.load(nn.Linear(4, 3))
+
+
+def test_a_branch_that_few_inputs_take_is_seen_by_the_final_check():
+    class Branching(nn.Linear):
+        def forward(self, x):
+            return -super().forward(x) if x.max() > 50 else super().forward(x)
+
+    inputs = torch.randn(3000, 4, generator=torch.manual_seed(0))
+    check = inputs[:400].clone()
+    check[100:110, 0] = 99
+    with pytest.raises(lissom.BudgetError, match=r"lost \d"):
+        lissom.slim(Branching(4, 3), inputs[400:], eval_data=check, min_agreement=99, levers="int8", **QUIET)

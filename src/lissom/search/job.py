@@ -161,7 +161,11 @@ def prepare(
         parts = splits.three_ways(scored.strata, *shares, seed, sorter.ease(scored.outputs), together)
     train, search, final = map(scored.subset, parts)
     in_batches = replace(workload, batch_size=max(workload.batch_size, 8))
-    runner = _exact_runner(baseline, head, check or final.pool, in_batches)
+    # A user's own module may branch on a few inputs, which only running the module itself would show.
+    is_stock = isinstance(module, Encoder) or type(original.root).__module__.startswith(
+        ("timm.", "transformers.")
+    )
+    runner = _exact_runner(baseline, head, check or final.pool, in_batches) if is_stock else None
     exactly = partial(run_pool, runner or baseline.upstream, size=in_batches.batch_size)
     steering = scored.subset(np.union1d(parts[0], parts[1]))
     memorised = (
