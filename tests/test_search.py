@@ -168,3 +168,9 @@ def test_too_few_steps_to_warm_up_are_not_taken():
     run = simulate(World(resolution=1.2, neurons=3), minutes=4)
     steps = {entry.predicted["steps"] for entry in run.evaluator.trace if entry.activity == "Training"}
     assert 0 in steps and not any(0 < count < 13 for count in steps)
+
+
+def test_where_every_cut_fails_the_search_does_not_go_on_to_deeper_ones():
+    cuts = [one for one in simulate(World(*[3000] * 4), ONE_STAGE).state.candidates if one.model.is_cut]
+    assert cuts and all(one.budget_used > 1 for one in cuts)
+    assert all(later.ms > 0.95 * one.ms for one, later in pairwise(cuts))

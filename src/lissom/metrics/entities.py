@@ -11,11 +11,13 @@ from torch import Tensor
 from lissom.metrics import intervals
 from lissom.metrics.divergences import kl_divergence
 from lissom.metrics.margins import margin
-from lissom.metrics.metric import Difference, Metric, Truth, softmax_fisher_sample
+from lissom.metrics.metric import Difference, Forecast, Metric, Truth, softmax_fisher_sample
 from lissom.results import ClassScore, Quality
 
 OUTSIDE = "O"
 _TEMPERATURE = 2
+# Of changed entities. In int8, BERT changed 3.6 points of WikiGold's and lost none.
+_NET_LOSS = 0.25
 
 
 class Span(NamedTuple):
@@ -135,6 +137,14 @@ class Tagger(Metric):
         wanted = [*map(self._gold, truth.labels[rows].tolist())]
         losses[rows] = _losses(self._spans(outputs[rows]), self._spans(truth.original[rows]), wanted)
         return losses
+
+    def forecast(self, outputs: Tensor, truth: Truth) -> Forecast:
+        """By labels, many changes are gains, so the few that are seen are blended with a usual share."""
+        changed, variance = super().forecast(outputs, truth)
+        if truth.labels is None:
+            return Forecast(changed, variance)
+        lost = 100 * max(float(np.nanmean(self.losses(outputs, truth))), 0)
+        return Forecast((lost + _NET_LOSS * changed) / 2, variance / 2)
 
     def ease(self, original: Tensor) -> np.ndarray:
         return margin("entities", original).numpy()

@@ -216,9 +216,11 @@ class Pruning(Strategy):
             if fresh_cost < 0.9 * cost or cost == math.inf:
                 config, cost, parent = fresh, fresh_cost, self.state.original
         optional = safer or not epochs or not incumbent.learning
-        if optional and (
-            config.shape == observed.config.shape or self._served(cost, limit if safer else max(limit, 1))
-        ):
+        is_known = config.shape == observed.config.shape or self._served(
+            cost, limit if safer else max(limit, 1)
+        )
+        # The uncut model loses nothing, and forecasts from it would say the same of every cut.
+        if (optional and is_known) or not config.by_lever.any():
             evaluator.note("Skipped a round that had nothing to add")
             return incumbent
         spare = evaluator.seconds_left - evaluator.candidate_seconds * sum(
