@@ -137,8 +137,8 @@ COMPOUNDING = 0.75
 LONGEST_STEP = 2
 # Half of the tries at the budget's edge end just outside it, which a last try cannot afford.
 AIM, LAST_AIM = 0.98, 0.9
-# Between a student and the original, a cut need not keep the budget alone. DINOv2 used one and a half at a
-# third of its time, and more than one at any size.
+# Between a student and the original, a cut need not keep the budget alone. On flowers, the one that served
+# best used one and a half.
 MIDDLE_AIM = 2
 # A round that leaves more of its predicted divergence than this has stopped learning, and later ones are
 # short.
