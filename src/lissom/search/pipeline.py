@@ -180,8 +180,9 @@ class StageRun:
         if job.altered:
             notes.append(
                 "The original is so sure of this data that it was probably trained on it. So the bound "
-                "holds on altered copies too, which are as hard for it as new inputs. Unseen inputs, as "
-                "--eval-data, replace those."
+                "holds on altered copies too, which are as hard for it as new inputs. With labels, an input "
+                "that a pretrained student answers is not altered. Unseen inputs, as --eval-data, replace "
+                "the copies."
             )
         if final.is_cut and not self._request.keeps_original:
             notes.append("The original is not in the folder, so inputs unlike the data get no safer answer.")
