@@ -158,7 +158,10 @@ def test_a_text_encoder_learns_gates():
     [
         ({"levers": "gates,wings"}, "--levers takes some of"),
         ({"levers": ["escalation"]}, "needs a cheaper model"),
-        ({"levers": "tokens,escalation", "speedup": 2}, "needs a classifier, tagger or reranker"),
+        (
+            {"levers": "tokens,escalation", "speedup": 2},
+            "needs a classifier, tagger or reranker, and a budget",
+        ),
         ({"compute": 0.5, "levers": "tokens"}, "a budget for gates"),
         ({"compute": 0.5, "max_drop": 1}, "just one of"),
         ({"compute": 50}, "--compute must be"),
