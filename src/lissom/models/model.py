@@ -36,6 +36,10 @@ class Signature:
         shape = (math.prod(spec.head.grid), spec.width) if spec.head.task == "tokens" else (spec.outputs,)
         return cls(spec.head.task, shape)
 
+    def giving(self, outputs: Tensor) -> Signature:
+        """With the shape of these `outputs` (B, ...); of a token classifier's, that for one token."""
+        return replace(self, shape=tuple(outputs.shape[1 + (self.task == "entities") :]))
+
     @property
     def named_outputs(self) -> int:
         return 0 if self.task in ("embedding", "tokens") else self.shape[-1]
@@ -82,10 +86,7 @@ class Model:
     def with_outputs(self, outputs: Tensor) -> Model:
         """With all that it does not state taken from some of its `outputs` (B, ...)."""
         stated = self.classes or self.task != "classes"
-        signature = Signature(
-            self.task if stated else parts.task_of(outputs.shape[-1]),
-            tuple(outputs.shape[1 + (self.task == "entities") :]),
-        )
+        signature = Signature(self.task if stated else parts.task_of(outputs.shape[-1])).giving(outputs)
         count = signature.named_outputs
         classes = self.classes if len(self.classes) == count else Classes.named(map(str, range(count)))
         return replace(self, signature=signature, classes=classes)

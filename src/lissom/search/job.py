@@ -80,9 +80,7 @@ class Job:
         original, uncut = self.original, self.module.spec if isinstance(self.module, Encoder) else None
         return replace(
             original.with_module(stages[-1].module),
-            signature=replace(
-                original.signature, shape=tuple(self.check.outputs.shape[1 + (original.task == "entities") :])
-            ),
+            signature=original.signature.giving(self.check.outputs),
             classes=self.classes if original.task == "classes" else original.classes,
             earlier=tuple(stages[:-1]),
             uncut=uncut,

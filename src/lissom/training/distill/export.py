@@ -84,7 +84,7 @@ def export_student(
         )
     module, takes, live = student.module, _takes(student, teacher, batch), _runner(student, workload.device)
     expected = live(batch).cpu()
-    signature = replace(student.signature, shape=tuple(expected.shape[1 + (student.task == "entities") :]))
+    signature = student.signature.giving(expected)
     student = replace(student, preprocessing=takes, signature=signature, earlier=(), detector=None)
     if isinstance(module, Encoder):
         model = save_and_load(place, student, workload, provenance)
