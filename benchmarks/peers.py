@@ -12,6 +12,7 @@ import openvino
 import torch
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from tasks import Arrays
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 Contender = Callable[[Arrays], np.ndarray]
 
@@ -73,7 +74,11 @@ def _openvino(
 ) -> dict[str, Contender]:
     files = {"OpenVINO": cache / "float.xml", "OpenVINO, NNCF int8": cache / "nncf.xml"}
     if not all(file.exists() for file in files.values()):
-        converted = _converted(model, calibration[0])
+        try:
+            converted = _converted(model, calibration[0])
+        except GuardOnDataDependentSymNode:  # as transformers' Swin does, which ONNX's exporter can trace
+            converted = openvino.convert_model(cache / "float.onnx")
+            converted.reshape({name: [-1, *x.shape[1:]] for name, x in calibration[0].items()})
         openvino.save_model(converted, files["OpenVINO"], compress_to_fp16=False)
         attends = any(isinstance(part, torch.nn.LayerNorm) for part in model.modules())
         quantised = nncf.quantize(
