@@ -21,7 +21,9 @@ import lissom
 from lissom.api.load import Overrides, open_model
 from lissom.models.convert import convert
 from lissom.nn.gates.policy import TokenGate
-from lissom.runtime import backends, folder
+from lissom.runtime import backends
+from lissom.runtime.program import Program
+from lissom.runtime.saved import read_model
 from lissom.runtime.timing import time_in_turns
 from lissom.runtime.workload import Workload
 
@@ -72,8 +74,8 @@ def measure(name: str, data: Path, out: Path, reuse: bool) -> None:
     made = harness.make(
         ("slim", case.model, data / case.train, "--compute", SHARE, "--device", "cpu"), place, reuse
     )
-    task, model, saved = case.task(case, data), lissom.load(place, device="cpu"), folder.read_model(place)
-    gated, own, count = saved.model.module, tensors(task, task.inputs, 8), len(task.inputs)
+    task, model, saved = case.task(case, data), lissom.load(place, device="cpu"), read_model(place)
+    gated, own, count = saved.stages[0].module, tensors(task, task.inputs, 8), len(task.inputs)
     print(f"\n{name}: {json.loads((place / 'summary.json').read_text())['description']}; {made}")
 
     torch.manual_seed(0)
@@ -99,8 +101,8 @@ def measure(name: str, data: Path, out: Path, reuse: bool) -> None:
     )
 
     programs = (
-        backends.Program(convert(open_model(case.model, Overrides()).anatomy), sample[0]),
-        saved.programs[0],
+        Program(convert(open_model(case.model, Overrides()).anatomy), sample[0]),
+        saved.stages[0],
     )
     for size in (1, 8):
         workload = Workload.of(size, device="cpu")

@@ -132,7 +132,9 @@ class SimulatedEvaluator(StageEvaluator):
         """The outputs, and the mean time that they take."""
         outputs, ms = self.outputs(proposal.models[-1], split), self.ms_of(proposal.models[-1])
         for model, threshold in reversed([*zip(proposal.models, proposal.thresholds, strict=False)]):
-            unsure = margin("classes", first := self.outputs(model, split)) < threshold
+            unsure = torch.from_numpy(
+                margin("classes", (first := self.outputs(model, split)).numpy()) < threshold
+            )
             outputs = torch.where(unsure[:, None], outputs, first)
             ms = self.ms_of(model) + 1.7 * float(unsure.float().mean()) * ms
         return outputs, ms

@@ -18,7 +18,7 @@ from lissom.compress.shape import Prune, Shape, SkipUnused
 from lissom.compress.token_reduction import skip_unused
 from lissom.models.loading import Loader
 from lissom.models.model import Stage
-from lissom.runtime import folder
+from lissom.runtime.saving import write_model
 from lissom.search import cascades
 
 QUIET = {"quiet": True, "device": "cpu"}
@@ -87,9 +87,7 @@ def two_stages(family, place, int8=False):
         first, last = weak(**inputs).numpy(), strong(**inputs).numpy()
     margins = np.diff(np.sort(first)[:, -2:])[:, 0]
     threshold = float(np.median(margins))
-    folder.write_model(
-        place, replace(toys.as_model(strong), earlier=(Stage(weak, threshold),)), exact=not int8
-    )
+    write_model(place, replace(toys.as_model(strong), earlier=(Stage(weak, threshold),)), exact=not int8)
     return inputs, margins < threshold, first, last
 
 

@@ -19,9 +19,9 @@ from lissom.compress.graph_quantization import quantise_graph
 from lissom.compress.resizing import Resized
 from lissom.models.adapted import Adapted
 from lissom.models.model import Stage
-from lissom.runtime import folder
-from lissom.runtime.backends import Program
 from lissom.runtime.graph import Graph
+from lissom.runtime.program import Program
+from lissom.runtime.saving import write_model
 
 QUIET = {"quiet": True, "device": "cpu"}
 
@@ -126,7 +126,7 @@ def test_a_cascade_of_three_kinds_of_stage_answers_alike_everywhere(cnn, tmp_pat
     stages = np.where(margins[0] >= first, 0, np.where(margins[1] >= second, 1, 2))
     expected = np.stack(each)[stages, np.arange(24)]
     earlier = Stage(modules[0], first), Stage(modules[1], second)
-    folder.write_model(tmp_path, replace(toys.as_model(last), earlier=earlier))
+    write_model(tmp_path, replace(toys.as_model(last), earlier=earlier))
     (alone,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(
         None, {"pixel_values": pixels.numpy()}
     )

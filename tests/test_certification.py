@@ -13,7 +13,7 @@ from lissom.data.pool import Pool
 from lissom.metrics import bounds
 from lissom.metrics.metric import Truth
 from lissom.metrics.tasks import metric_of
-from lissom.models.model import Signature
+from lissom.models.interface import Signature
 from lissom.runtime.cascade import Cascade, composed
 from lissom.search.candidate import Finalist
 from lissom.search.certification import certify

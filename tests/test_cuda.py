@@ -6,9 +6,10 @@ import toys
 import lissom
 from lissom.compress.token_reduction import Schedule, methods, reduce_tokens, skip_unused
 from lissom.models.convert import anatomy_of, convert
-from lissom.runtime import folder
-from lissom.runtime.backends import Program, Runtime
+from lissom.runtime.backends import Runtime
 from lissom.runtime.probe import relative_error
+from lissom.runtime.program import Program
+from lissom.runtime.saving import write_model
 from lissom.runtime.workload import Workload
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -50,7 +51,7 @@ def test_a_model_slimmed_on_a_gpu_gives_the_same_answers_on_a_cpu(toy, photos, u
 
 
 def test_naming_a_runtime_for_cpus_chooses_the_cpu(tmp_path):
-    folder.write_model(tmp_path, toys.as_model(toys.encoder()))
+    write_model(tmp_path, toys.as_model(toys.encoder()))
     assert lissom.load(tmp_path).workload.device == "cuda"
     assert lissom.load(tmp_path, runtime="onnxruntime").workload.device == "cpu"
 

@@ -17,14 +17,15 @@ import lissom
 from lissom.compress import pruning
 from lissom.data.entities import Gold
 from lissom.data.sources import source_for
-from lissom.metrics.entities import Span, Tagger
+from lissom.metrics.entities import Tagger
 from lissom.metrics.margins import margin
 from lissom.metrics.metric import Truth
 from lissom.metrics.novelty import Detector
+from lissom.metrics.spans import Span
 from lissom.models.convert import convert
 from lissom.models.loading import Loader
 from lissom.models.model import Stage
-from lissom.runtime import folder
+from lissom.runtime.saving import write_model
 
 QUIET = {"quiet": True, "device": "cpu"}
 TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
@@ -188,11 +189,11 @@ def cascade(tagger, tmp_path_factory):
     batch = model.preprocessing.collate([*map(model.preprocessing.prepare, toys.sentences(200, 1))])
     with torch.no_grad():
         features, mask = first.features(**batch), batch["attention_mask"]
-        threshold = float(margin("entities", first.head(features)).median())
+        threshold = float(np.quantile(margin("entities", first.head(features).numpy()), 0.5, method="lower"))
     means = (features.sum(1) / mask.sum(1, keepdim=True)).numpy()
     detector = Detector.fit(means[:100], means[100:], mask.sum(1).numpy())
     model = replace(model.with_module(whole), earlier=(Stage(first, threshold),), uncut=whole.spec)
-    folder.write_model(place, replace(model, detector=detector), ends_in_original=True)
+    write_model(place, replace(model, detector=detector), ends_in_original=True)
     return place
 
 

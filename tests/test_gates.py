@@ -13,6 +13,7 @@ from lissom.nn import GateSpec
 from lissom.nn.gates.skipping import Exact, Masking, Packed
 from lissom.nn.work import Use, multiply_adds
 from lissom.runtime import backends, pieces
+from lissom.runtime.program import Program
 from lissom.runtime.workload import Workload
 
 GATED = [family for family in toys.FAMILIES if not re.search("swin|tagger|modernbert|qwen3|dinov3", family)]
@@ -73,7 +74,7 @@ def test_skipping_equals_masking_whatever_the_batch_mates(family):
 @torch.no_grad()
 def test_the_graph_makes_the_same_decisions(family, backend):
     model, inputs = fickle(family)
-    run = backends.Program(model, inputs).start(backends.Runtime(backend, "fp32"), Workload.of(8, 2, "cpu"))
+    run = Program(model, inputs).start(backends.Runtime(backend, "fp32"), Workload.of(8, 2, "cpu"))
     singly = torch.cat([run(alone(inputs, row)) for row in range(8)])
     for outputs in (run(inputs), singly):
         torch.testing.assert_close(outputs, model(**inputs), atol=1e-3, rtol=1e-3)
@@ -84,9 +85,7 @@ def test_pieces_of_fixed_shape_give_the_same_answers():
     model, inputs = fickle("timm-vit")
     model = model.changed(gates=tuple(GateSpec(tokens=gates.tokens) for gates in model.spec.gates))
     assert pieces.suits(model)
-    run = backends.Program(model, inputs).start(
-        backends.Runtime("openvino", "fp32", True), Workload.of(6, 2, "cpu")
-    )
+    run = Program(model, inputs).start(backends.Runtime("openvino", "fp32", True), Workload.of(6, 2, "cpu"))
     torch.testing.assert_close(run(inputs), model(**inputs), atol=1e-3, rtol=1e-3)
 
 

@@ -18,7 +18,7 @@ from lissom.inspection import attention
 from lissom.inspection.subject import Subject
 from lissom.inspection.views import maps_of
 from lissom.models.convert import convert
-from lissom.runtime import folder
+from lissom.runtime.saving import write_model
 
 QUIET = {"quiet": True, "device": "cpu"}
 
@@ -142,7 +142,7 @@ def test_swins_windows_are_put_back_on_the_image():
 def test_every_family_gives_its_converted_encoders_statistics_at_any_batch_size(family, tmp_path):
     model = toys.upstream(family)
     original, inputs = open_model(model, Overrides()), toys.inputs_for(model, 3)
-    folder.write_model(tmp_path, original.with_module(convert(original.anatomy)))
+    write_model(tmp_path, original.with_module(convert(original.anatomy)))
     data = list(next(iter(inputs.values())))
     theirs, ours = (
         lissom.inspect(one, data, batch_size=size, sample=2, **QUIET)
@@ -157,7 +157,7 @@ def test_every_family_gives_its_converted_encoders_statistics_at_any_batch_size(
 def test_a_slimmed_models_maps_are_on_its_grid_and_its_heads_keep_their_numbers(method, tmp_path):
     model = pruning.cut(toys.encoder(), {"blocks.1.attention": [1, 3], "blocks.2.attention": []})
     model = skip_unused(reduce_tokens(model, Schedule(3.0, method)))
-    folder.write_model(tmp_path, toys.as_model(model))
+    write_model(tmp_path, toys.as_model(model))
     result = lissom.inspect(tmp_path, torch.randn(3, 3, 48, 48), **QUIET)
     assert result.heads.groupby("layer")["head"].agg(list).to_dict() == {
         0: [0, 1, 2, 3],

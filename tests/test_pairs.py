@@ -24,7 +24,7 @@ from lissom.metrics.metric import Truth
 from lissom.metrics.ranking import Reranker, ndcg
 from lissom.models.loading import Loader, compressible
 from lissom.models.model import Stage
-from lissom.runtime import folder
+from lissom.runtime.saving import write_model
 
 QUIET = {"quiet": True, "device": "cpu"}
 LONG = " ".join(toys.sentences(12, seed=9))
@@ -181,7 +181,7 @@ def test_a_cascade_passes_on_the_pairs_that_score_high_by_every_way_in(source, r
     first = weak(**batch).detach()
     cut = first.flatten().sort().values[3:5].mean()
     expected = torch.where(first > cut, upstream_logits(reranker), first)
-    folder.write_model(tmp_path, replace(source, earlier=(Stage(weak, float(cut.neg().exp())),)), exact=True)
+    write_model(tmp_path, replace(source, earlier=(Stage(weak, float(cut.neg().exp())),)), exact=True)
     model, graph = lissom.load(tmp_path, device="cpu"), onnxruntime.InferenceSession(tmp_path / "model.onnx")
     for outputs in (
         model.predict(PAIRS),
@@ -218,7 +218,7 @@ def test_a_querys_tokens_outlast_a_documents_in_every_runtime(source, reranker, 
     expected = module(**batch).detach()
     assert layouts[-1].sum() < 0.7 * batch["attention_mask"].sum()
     assert layouts[-1][0, :4].all() and layouts[-1][1, :2].all()
-    folder.write_model(tmp_path, source.with_module(module), exact=True)
+    write_model(tmp_path, source.with_module(module), exact=True)
     for runtime in ("openvino", "onnxruntime"):
         np.testing.assert_allclose(lissom.load(tmp_path, runtime=runtime)(**batch), expected, atol=1e-3)
 

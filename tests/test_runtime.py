@@ -23,8 +23,10 @@ from lissom.models.convert import anatomy_of, convert
 from lissom.models.model import Stage
 from lissom.runtime import atomic, backends, cascade_graph, folder
 from lissom.runtime.graph import Graph
-from lissom.runtime.opening import save_and_load
 from lissom.runtime.probe import relative_error
+from lissom.runtime.program import Program
+from lissom.runtime.saved import read_model
+from lissom.runtime.saving import save_and_load, write_model
 from lissom.runtime.workload import Workload
 from lissom.search.plan import Plan
 
@@ -65,11 +67,11 @@ def test_random_plans_survive_saving_and_export_with_any_batch_mates(family, int
     inputs = toys.inputs_for(model, 8)
     expected = model(**inputs).detach()
     with tempfile.TemporaryDirectory() as place:
-        folder.write_model(Path(place), toys.as_model(model))
-        saved = folder.read_model(Path(place))
+        write_model(Path(place), toys.as_model(model))
+        saved = read_model(Path(place))
         session = onnxruntime.InferenceSession(Path(place) / "model.onnx")
-    assert saved.model.module.spec == model.spec and saved.model.module.kept == model.kept
-    assert torch.equal(saved.model.module(**inputs), expected)
+    assert saved.stages[0].module.spec == model.spec and saved.stages[0].module.kept == model.kept
+    assert torch.equal(saved.stages[0].module(**inputs), expected)
     assert_alike_in_any_batch(saved, session, inputs, expected, int8)
 
 
@@ -81,12 +83,12 @@ def test_a_model_with_no_anatomy_survives_saving_and_export_with_any_batch_mates
     inputs = toys.inputs_for(like, 8)
     exact = expected = module(**inputs).detach()
     if int8:
-        module = Graph(quantise_graph(backends.Program(module, inputs).onnx, [inputs]), True, module)
+        module = Graph(quantise_graph(Program(module, inputs).onnx, [inputs]), True, module)
         expected = module(**inputs)
         assert 1e-4 < relative_error(expected, exact) < 0.1
-    folder.write_model(tmp_path, toys.as_model(like).with_module(module))
+    write_model(tmp_path, toys.as_model(like).with_module(module))
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    assert_alike_in_any_batch(folder.read_model(tmp_path), session, inputs, expected, int8)
+    assert_alike_in_any_batch(read_model(tmp_path), session, inputs, expected, int8)
 
 
 def assert_alike_in_any_batch(saved, session, inputs, expected, int8):
@@ -94,10 +96,10 @@ def assert_alike_in_any_batch(saved, session, inputs, expected, int8):
     def onnx_alone(batch):
         return torch.tensor(session.run(None, {name: x.numpy() for name, x in batch.items()})[0])
 
-    openvino = saved.programs[0].start(
+    openvino = saved.stages[0].start(
         backends.Runtime("openvino", "fp32", split=True), Workload.of(8, 2, "cpu")
     )
-    for run in (onnx_alone, openvino, lambda batch: saved.model.module(**batch).detach()):
+    for run in (onnx_alone, openvino, lambda batch: saved.stages[0].module(**batch).detach()):
         for size in (1, 3, 8):
             outputs = backends.run_all(run, in_batches(inputs, size))
             # In int8 a value on the edge between two codes may round either way.
@@ -115,13 +117,13 @@ def test_an_answer_does_not_depend_on_batch_mates(runtime, slimmed, unseen):
 
 
 def test_a_runtime_that_fails_the_probe_is_not_used(spare, monkeypatch):
-    start = backends.Program.start
+    start = backends.Startable.start
 
     def faulty(program, runtime, workload):
         runner = start(program, runtime, workload)
         return runner if runtime.backend == "pytorch" else lambda batch: runner(batch).flip(1)
 
-    monkeypatch.setattr(backends.Program, "start", faulty)
+    monkeypatch.setattr(backends.Startable, "start", faulty)
     assert lissom.load(spare).runtime.startswith("PyTorch")
     outcomes = lissom.tune(spare, device="cpu").set_index("runtime")["outcome"]
     assert all(
@@ -131,15 +133,15 @@ def test_a_runtime_that_fails_the_probe_is_not_used(spare, monkeypatch):
 
 def test_the_tuned_runtime_is_trusted_only_on_its_own_machine(spare, monkeypatch):
     tuning = replace(folder.read_tuning(spare), runtime=backends.PYTORCH)
-    started, start = [], backends.Program.start
-    monkeypatch.setattr(backends.Program, "start", lambda *args: started.append(args[1]) or start(*args))
+    started, start = [], backends.Startable.start
+    monkeypatch.setattr(backends.Startable, "start", lambda *args: started.append(args[1]) or start(*args))
     folder.write_tuning(spare, tuning)
-    stages = len(folder.read_model(spare).programs)
+    stages = len(read_model(spare).usual_stages)
     assert lissom.load(spare).runtime == "PyTorch fp32" and len(started) == stages
     started.clear()
     folder.write_tuning(spare, replace(tuning, machine={"cpu": "another"}))
     lissom.load(spare, device="cpu")
-    runtimes = backends.available(Workload.of(device="cpu"))
+    runtimes = [one for one in backends.available(Workload.of(device="cpu")) if one.backend != "pytorch"]
     assert started[: len(runtimes)] == runtimes
 
 
@@ -203,7 +205,7 @@ def test_an_older_plan_becomes_the_same_steps():
 
 def test_each_stage_starts_on_the_runtime_that_was_recorded_for_it(tmp_path):
     model = replace(toys.as_model(toys.encoder()), earlier=(Stage(toys.encoder("timm-deit3"), 1e9),))
-    folder.write_model(tmp_path, model)
+    write_model(tmp_path, model)
     lissom.tune(tmp_path, device="cpu")
     tuning = folder.read_tuning(tmp_path)
     assert len(tuning.later) == 1
@@ -216,7 +218,7 @@ def test_each_stage_starts_on_the_runtime_that_was_recorded_for_it(tmp_path):
 def test_a_folder_opens_without_the_name_of_its_original(number, tmp_path):
     place = shutil.copytree(FIXTURES / f"format-{number}" / "photos", tmp_path / "model")
     edit(place / "lissom.json", lambda content: content["provenance"].pop("model", None))
-    assert folder.read_model(place).model.classes
+    assert read_model(place).classes
 
 
 def test_a_graph_that_is_wrong_as_a_whole_is_not_returned(tmp_path, monkeypatch):
@@ -245,7 +247,7 @@ def test_a_failed_write_leaves_the_earlier_result(spare, tmp_path):
     ):
         (new / "lissom.json").write_text("half")
         raise OSError(28, "No space left on device")
-    assert list(tmp_path.iterdir()) == [spare] and folder.read_model(spare).model.classes
+    assert list(tmp_path.iterdir()) == [spare] and read_model(spare).classes
 
 
 def test_a_tensor_of_the_wrong_shape_is_refused(result):

@@ -25,10 +25,11 @@ import lissom
 from lissom.models.convert import anatomy_of, convert
 from lissom.models.loading import Loader
 from lissom.nn import Encoder
-from lissom.nn.spec import GateSpec
 from lissom.runtime import cuda, limits, pieces
-from lissom.runtime.backends import Program, Runtime
+from lissom.runtime.backends import Runtime
+from lissom.runtime.program import Program
 from lissom.runtime.workload import Workload, machine
+from lissom.spec import GateSpec
 
 TESTS = Path(__file__).parent
 TEXT, PHOTOS, GRAPH, TWO_STAGES = (
@@ -237,7 +238,7 @@ def test_a_gpu_that_cannot_start_is_passed_over(available, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: available)
     monkeypatch.setattr(torch.cuda, "get_device_name", Mock(side_effect=RuntimeError("driver too old")))
-    assert machine.__wrapped__()["gpus"] == []
+    assert machine.__wrapped__("cuda")["gpus"] == []
     if not available:
         assert lissom.load(GRAPH, runtime="onnxruntime").workload.device == Workload.of().device == "cpu"
         with pytest.raises(lissom.OptionError):

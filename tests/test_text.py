@@ -19,6 +19,7 @@ from lissom.data.augment import augment
 from lissom.models.convert import anatomy_of, convert
 from lissom.models.loading import Loader
 from lissom.runtime import folder
+from lissom.runtime.saving import write_model
 
 TEXTS = [*toys.sentences(11), "", "  W3 W4  ", " ".join(toys.WORDS[7:] * 2)]
 QUIET = {"quiet": True, "device": "cpu"}
@@ -168,7 +169,7 @@ def test_a_large_table_of_words_is_stored_in_8_bits(runtime, tmp_path):
     config = transformers.BertConfig(**toys._BERT | {"vocab_size": 20_000})
     upstream = toys.shaken(transformers.BertForSequenceClassification(config))
     small, inputs = with_int8_words(convert(anatomy_of(upstream))), toys.inputs_for(upstream, 8)
-    folder.write_model(tmp_path, toys.as_model(small))
+    write_model(tmp_path, toys.as_model(small))
     assert all(
         (tmp_path / name).stat().st_size < 2 * small.parameter_count
         for name in (folder.GRAPH, folder.WEIGHTS)

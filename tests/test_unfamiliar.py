@@ -20,7 +20,9 @@ from lissom.compress.token_reduction import skip_unused
 from lissom.metrics import novelty
 from lissom.models.model import Stage
 from lissom.nn.encoder import WithHidden
-from lissom.runtime import fallback, folder
+from lissom.runtime import folder
+from lissom.runtime.saving import write_model
+from lissom.runtime.tensor_files import HeldTensors
 
 
 def test_the_distance_is_mahalanobis_where_a_few_directions_and_noise_make_the_features():
@@ -55,7 +57,7 @@ def guarded(family, place, threshold=0.0):
         unfamiliar |= (lengths < 5) | (lengths > 20)
     onward = unfamiliar | (np.ptp(np.sort(first)[:, -2:], axis=1) < threshold)
     model = replace(model, earlier=(Stage(weak, threshold),), detector=detector)
-    folder.write_model(place, model, exact=True, ends_in_original=True)
+    write_model(place, model, exact=True, ends_in_original=True)
     return inputs, unfamiliar, np.where(onward[:, None], last, first)
 
 
@@ -78,9 +80,9 @@ def test_they_get_the_originals_answer_in_every_runtime_and_in_the_graph(family,
 def test_the_original_is_read_when_first_needed_even_if_the_folder_is_gone(tmp_path, monkeypatch):
     (place := tmp_path / "model").mkdir()
     inputs, unfamiliar, expected = guarded("timm-vit", place)
-    reads, read = [], fallback.HeldFile.__call__
-    monkeypatch.setattr(fallback.HeldFile, "__call__", lambda self: reads.append(1) or read(self))
     model = lissom.load(place, device="cpu")
+    reads, read = [], HeldTensors.read
+    monkeypatch.setattr(HeldTensors, "read", lambda *given: reads.append(1) or read(*given))
     shutil.rmtree(place)
     model(inputs["pixel_values"][~unfamiliar])
     assert not reads
@@ -91,7 +93,7 @@ def test_the_original_is_read_when_first_needed_even_if_the_folder_is_gone(tmp_p
 
 def test_an_original_that_was_changed_is_never_run(tmp_path):
     inputs, *_ = guarded("timm-vit", tmp_path)
-    model, file = lissom.load(tmp_path), tmp_path / fallback.FILE
+    model, file = lissom.load(tmp_path), tmp_path / folder.ORIGINAL
     file.write_bytes(file.read_bytes()[:-4] + b"oops")
     with pytest.raises(lissom.ModelError, match="overwritten after"):
         model(**inputs)
@@ -129,6 +131,6 @@ def test_without_the_fallback_the_folder_is_smaller_and_still_counts(toy, photos
     plan = toys.saved_plan(tmp_path / "plan.json", (Prune(shape), Distill(20, 20)))
     options = {"plan": plan, "min_agreement": 70, "batch_size": 64, "quiet": True, "device": "cpu"}
     result = lissom.slim(toy, photos, no_fallback=True, out=tmp_path / "out", **options)
-    assert not (tmp_path / "out" / fallback.FILE).exists() and "no safer answer" in repr(result)
+    assert not (tmp_path / "out" / folder.ORIGINAL).exists() and "no safer answer" in repr(result)
     result.model.predict(others)
     assert result.model.counts["unfamiliar"] > 10 and not result.model.counts["escalated"]

@@ -24,7 +24,7 @@ from lissom.models import parity
 from lissom.models.convert import convert
 from lissom.models.language import LanguageModel
 from lissom.models.loading import Loader
-from lissom.runtime import folder
+from lissom.runtime.saving import write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*were truncated")
 
@@ -134,7 +134,7 @@ def test_a_truncated_embedding_survives_saving(embedder, tmp_path):
     reference = st.SentenceTransformer(str(embedder), device="cpu", truncate_dim=4)
     original = Loader().load(reference)
     (out := tmp_path / "out").mkdir()
-    folder.write_model(out, original.with_module(convert(original.anatomy)))
+    write_model(out, original.with_module(convert(original.anatomy)))
     close(lissom.load(out, runtime="onnxruntime").predict(TEXTS), reference.encode(TEXTS))
 
 

@@ -182,7 +182,7 @@ def as_model(encoder):
     else:
         takes = ImagePreprocessing(stem.channels, stem.image, stem.image)
     return Model(
-        encoder, "toy", None, takes, classes=Classes.named("abcde"[: encoder.spec.named_outputs])
+        "toy", None, takes, classes=Classes.named("abcde"[: encoder.spec.named_outputs]), module=encoder
     ).with_module(encoder)
 
 

@@ -4,7 +4,15 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lissom.errors import BudgetError, DataError, LissomError, ModelError, OptionError, OutputError
+from lissom.errors import (
+    BudgetError,
+    DataError,
+    LissomError,
+    ModelError,
+    OptionError,
+    OutputError,
+    require_pytorch,
+)
 
 # These libraries report home, or ask a service to convert checkpoints, unless told before their import.
 os.environ.update(
@@ -21,6 +29,7 @@ if TYPE_CHECKING:
     from lissom.api.compare import compare
     from lissom.api.demo import demo
     from lissom.api.distill import distill
+    from lissom.api.export import export
     from lissom.api.inspect import inspect
     from lissom.api.load import load, tune
     from lissom.api.run import run
@@ -36,6 +45,7 @@ __all__ = [
     "compare",
     "demo",
     "distill",
+    "export",
     "inspect",
     "load",
     "run",
@@ -43,15 +53,16 @@ __all__ = [
     "tune",
 ]
 
-_HOMES = {name: name for name in ("compare", "demo", "distill", "inspect", "load", "run", "slim")} | {
-    "tune": "load"
-}
+_SERVING = {"export": "export", "load": "load", "run": "run", "tune": "load"}
+_MAKING = ("compare", "demo", "distill", "inspect", "slim")
 
 
 def __getattr__(name: str) -> Any:
     # PyTorch takes seconds to import, so nothing that needs it loads before its first use.
-    if name in _HOMES:
-        return getattr(import_module(f"lissom.api.{_HOMES[name]}"), name)
+    if name in _MAKING:
+        require_pytorch(name)
+    if name in _MAKING or name in _SERVING:
+        return getattr(import_module(f"lissom.api.{_SERVING.get(name, name)}"), name)
     if name == "nn":
         return import_module("lissom.nn")
     raise AttributeError(f"module 'lissom' has no attribute {name!r}")

@@ -12,7 +12,7 @@ import typer
 from typer import Argument, Option
 
 import lissom
-from lissom.errors import LissomError, OptionError, first_line
+from lissom.errors import LissomError, OptionError, first_line, spelt_as_flags
 from lissom.runtime.interrupts import STOP_SIGNALS
 
 # How allocators, oneDNN and Python's threads each say it.
@@ -76,6 +76,7 @@ def _keywords(context: typer.Context) -> Iterator[dict[str, Any]]:
     """The options that were given, as the function's keyword arguments. Errors end in one line."""
     given = {name: value for name, value in context.params.items() if value is not None}
     debug = given.pop("debug")
+    context.with_resource(spelt_as_flags.set(True))
     try:
         for name in given.keys() & {"mean", "std"}:
             given[name] = _numbers(name, given[name])
@@ -143,6 +144,9 @@ def slim(
     levers: Annotated[
         str | None,
         _option("Budget", "Use only these: resolution,tokens,heads,neurons,int8,students,gates,escalation."),
+    ] = None,
+    runtime: Annotated[
+        str | None, _option("Speed", "Search for onnxruntime or openvino alone. Default: the faster.")
     ] = None,
     students: Annotated[
         str | None,
@@ -353,6 +357,7 @@ def compare(
     query_prompt: QueryPrompt = None,
     document_prompt: DocumentPrompt = None,
     max_length: MaxLength = None,
+    quiet: Quiet = False,
     debug: Debug = False,
 ) -> None:
     """Show quality and speed side by side, each model against the first."""
@@ -416,6 +421,21 @@ def run(
                 f"lissom: {failed} of {rows} inputs could not be read; their rows are marked", file=sys.stderr
             )
             raise typer.Exit(1)
+
+
+@app.command()
+def export(
+    context: typer.Context,
+    directory: Annotated[str, Argument(help="A folder that `lissom slim` or `distill` wrote.")],
+    out: Annotated[str, Option("--out", "-o", help="The folder to write.")],
+    debug: Debug = False,
+) -> None:
+    """Write a folder that Optimum, sentence-transformers, fastembed and transformers.js open."""
+    with _keywords(context) as keywords:
+        from lissom.report.text import aligned
+
+        place = lissom.export(**keywords)
+        print(aligned([("Exported", str(place)), ("To load it", f"see {place / 'README.md'}")]))
 
 
 @app.command()

@@ -1,10 +1,28 @@
 """The exception family. Each message is one line that names the cause and the way out."""
 
+import re
 from collections.abc import Iterable
+from contextvars import ContextVar
+from importlib.util import find_spec
+
+# Whether the options in a message are those of the command. Otherwise they are Python's keywords.
+spelt_as_flags = ContextVar("spelt_as_flags", default=False)
+# Quoted text is the user's own, or a command, and stays as it is.
+_FLAG = re.compile(r"""(?<!\w)('[^']*'|"[^"]*"|`[^`]*`)|(?<![^\s(])(?:--([a-z][a-z-]*[a-z])|-(o))\b""")
+
+
+def spelt(message: str) -> str:
+    """With each flag, such as --max-drop, as the caller would write it."""
+    if spelt_as_flags.get():
+        return message
+    return _FLAG.sub(lambda found: found[1] or f"`{(found[2] or 'out').replace('-', '_')}`", message)
 
 
 class LissomError(Exception):
     """Base of every error that lissom raises on purpose."""
+
+    def __str__(self) -> str:
+        return spelt(super().__str__())
 
 
 class ModelError(LissomError):
@@ -33,6 +51,11 @@ class BudgetError(LissomError):
 
 class OutputError(LissomError):
     """A result cannot be written where it was asked for."""
+
+
+def require_pytorch(what: str) -> None:
+    if not find_spec("torch"):
+        raise ModelError(f"{what} needs PyTorch, which lissom-serve leaves out; install lissom in its place")
 
 
 def legible(text: object) -> str:

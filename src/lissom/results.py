@@ -134,6 +134,7 @@ class Speed:
     over_pytorch: float
     over_same_runtime: float
     latency: Latency
+    exported: Timing | None = None  # as one graph on ONNX Runtime
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """`compare`: the quality and speed of several models, side by side."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -13,25 +13,31 @@ from lissom.api.load import PathLike, is_lissoms, load
 from lissom.api.outputs import Inputs, checked_file
 from lissom.api.tables import TABLE_SUFFIXES, write_table
 from lissom.data.batch import Batch
-from lissom.data.entities import Gold, trimmed
+from lissom.data.entities import trimmed
 from lissom.data.labels import UNLABELLED, Classes, present
 from lissom.data.pool import Reader, nothing_readable
 from lissom.data.sources import Example, TableOptions, drawn, queries_of, source_for
 from lissom.errors import ModelError, OptionError, UnreadableError, some
 from lissom.metrics.classification import assess_answers
-from lissom.metrics.entities import Span, assess_spans
+from lissom.metrics.entities import assess_spans
 from lissom.metrics.metric import Truth
+from lissom.metrics.spans import Span
 from lissom.models.adapted import Adapted
+from lissom.models.model import Model
 from lissom.report import pages, text
+from lissom.report.progress import showing_progress
 from lissom.results import Estimate, Quality
 from lissom.runtime import atomic
-from lissom.runtime.backends import Program, Runner, able_to_run
+from lissom.runtime.backends import Runner, Startable
 from lissom.runtime.entities import Found
+from lissom.runtime.program import Program
+from lissom.runtime.saved import SavedModel
 from lissom.runtime.serving import ServedModel
-from lissom.runtime.timing import MOST_TIMED, summarise, time_in_turns, timing_batches
+from lissom.runtime.timing import MOST_TIMED, quick_time, summarise, time_in_turns, timing_batches
 from lissom.runtime.workload import Workload
-from lissom.search.labelling import labelling_of
+from lissom.search.labelling import Tagged, labelling_of
 
+_TIMING_SECONDS = 40
 _COLUMNS = {"nDCG@10": "ndcg_at_10", "ranking kept": "ranking_kept", "entity F1": "entity_f1"}
 
 
@@ -74,6 +80,7 @@ def compare(
     batch_size: int = 8,
     device: str | None = None,
     threads: int | None = None,
+    quiet: bool = False,
     **overrides: Any,
 ) -> Comparison:
     """Scores and times each model against the first, on the same inputs and in the same run.
@@ -90,16 +97,12 @@ def compare(
     read = Inputs.of([*models, *overrides.values()], [data])
     target = None if out is None else checked_file(out, (*TABLE_SUFFIXES, ".html"), read)
     workload = Workload.of(batch_size, threads, device)
-    loaded = [
-        load(
-            model,
-            batch_size=batch_size,
-            device=device,
-            threads=threads,
-            **({} if is_lissoms(model) else overrides),
-        )
-        for model in models
-    ]
+    with showing_progress(not quiet, chatty=False) as announce:
+        loaded = []
+        for number, model in enumerate(models, 1):
+            announce(f"Loading the models ({number} of {len(models)})")
+            own = {} if is_lissoms(model) else overrides
+            loaded.append(load(model, batch_size=batch_size, device=device, threads=threads, **own))
     names = [
         os.fspath(m) if isinstance(m, str | os.PathLike) else own.source.name
         for m, own in zip(models, loaded, strict=True)
@@ -122,9 +125,11 @@ def compare(
         source_for(model.preprocessing).check_pairs(examples)
     rows = np.sort(drawn(examples, labelling.strata(labels), limit, seed))
     examples, labels = [examples[row] for row in rows], labels[rows]
-    passes = [
-        _Pass(model, name, examples, classes, allowed) for model, name in zip(loaded, names, strict=True)
-    ]
+    with showing_progress(not quiet) as announce:
+        passes = [
+            _Pass(model, name, examples, classes, allowed, announce)
+            for model, name in zip(loaded, names, strict=True)
+        ]
     readable = np.all([one.readable for one in passes], axis=0)
     if not readable.any():
         raise nothing_readable({name: reason for one in passes for name, reason in one.unreadable.items()})
@@ -134,8 +139,8 @@ def compare(
     if task == "classes":
         scores = [assess_answers(answers, outputs[0], truth, classes.names) for answers in outputs]
     elif task == "entities":
-        gold = Gold(first.classes, [example.entities for example in good])
-        scores = [assess_spans(spans.tolist(), outputs[0].tolist(), gold.spans) for spans in outputs]
+        gold = [cast(Tagged, labelling).gold.spans[row] for row in rows[readable]]
+        scores = [assess_spans(spans.tolist(), outputs[0].tolist(), gold) for spans in outputs]
     else:
         tensors = [*map(torch.from_numpy, outputs)]
         metric = labelling.metric(whole := Truth(tensors[0], labels, None, queries_of(good)))
@@ -147,7 +152,8 @@ def compare(
             one.unfamiliar if model.source.detector else np.nan
             for one, model in zip(passes, loaded, strict=True)
         ]
-    table = table.join(_speeds(loaded, good, workload))
+    with showing_progress(not quiet) as announce:
+        table = table.join(_speeds(loaded, good, workload, announce))
     by_class = pd.DataFrame({"class": row.name, "inputs": row.inputs} for row in scores[0].classes)
     for name, score in zip(names, scores, strict=True):
         by_class.insert(
@@ -188,6 +194,7 @@ class _Pass:
         examples: list[Example],
         classes: Classes,
         allowed: list[int] | None,
+        announce: Callable[[str], None],
     ) -> None:
         decides, places = model.task == "classes", model.classes.places_in(classes)
         eligible = np.flatnonzero(np.ones(len(places)) if allowed is None else np.isin(places, allowed))
@@ -200,7 +207,9 @@ class _Pass:
             (len(examples), *(() if decides or tags else model.output_shape)),
             object if tags else int if decides else np.float32,
         )
+        announce(f"Running {name}")
         for row, answer in enumerate(model.find_entities(examples) if tags else model.answer(examples)):
+            announce(f"Running {name} ({row + 1:,} of {len(examples):,} inputs)")
             if isinstance(answer, UnreadableError):
                 self.unreadable[examples[row].name] = str(answer)
                 continue
@@ -231,10 +240,25 @@ def _qualities(scores: list[Quality]) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def _speeds(models: Sequence[ServedModel], examples: list[Example], workload: Workload) -> pd.DataFrame:
+def _program(model: object, example: Batch) -> Startable:
+    if isinstance(model, SavedModel):
+        return model.stages[0]
+    from lissom.models.loading import compressible
+
+    assert isinstance(model, Model)
+    return Program(compressible(model)[1] if isinstance(model.module, Adapted) else model.module, example)
+
+
+def _speeds(
+    models: Sequence[ServedModel],
+    examples: list[Example],
+    workload: Workload,
+    announce: Callable[[str], None],
+) -> pd.DataFrame:
     """The first model is also timed on each other's runtime, so that the runtime's share of a gain shows."""
     first = models[0]
-    turns = 30 if first.is_text else 7
+    announce("Timing the models")
+    most = 30 if first.is_text else 7
     # Files are often in order of class, and an adaptive model's time depends on the class.
     sample = [examples[row] for row in np.random.default_rng(0).permutation(len(examples))[:MOST_TIMED]]
     runners: dict[object, Runner] = {index: model.runner for index, model in enumerate(models)}
@@ -242,20 +266,25 @@ def _speeds(models: Sequence[ServedModel], examples: list[Example], workload: Wo
     sweeps: dict[object, list[Batch]] = {}
     varies = [model.is_adaptive or bool(model.counts["escalated"]) for model in models]
     for index, model in enumerate(models):
-        own = sample if varies[index] else sample[: turns * workload.batch_size]
+        own = sample if varies[index] else sample[: most * workload.batch_size]
         pool = Reader(model.preprocessing, workload.threads).read(own, np.zeros(len(own)))
         batches[index] = timing_batches(pool, workload)
         sweeps |= {index: batches[index]} if varies[index] else {}
     if not first.is_adaptive and (engines := {model.engine for model in models} - {first.engine}):
-        from lissom.models.loading import compressible
-
-        module = (
-            compressible(first.source)[1] if isinstance(first.source.module, Adapted) else first.source.module
-        )
-        program, engines = Program(module, batches[0][0]), set(able_to_run(module, engines))
+        engines = set((program := _program(first.source, batches[0][0])).able_to_run(engines))
         runners |= {engine: program.start(engine, workload) for engine in engines}
         batches |= dict.fromkeys(engines, batches[0])
-    swept = time_in_turns(runners, batches, turns, sweeps)
+    turn_ms = workload.batch_size * sum(
+        quick_time(runner, batches[key][0]) for key, runner in runners.items()
+    )
+    turns = int(np.clip(_TIMING_SECONDS * 1000 / turn_ms, 5, most))
+    swept = time_in_turns(
+        runners,
+        batches,
+        turns,
+        sweeps,
+        lambda turn: announce(f"Timing the models (turn {turn + 1} of {turns})"),
+    )
     times = {key: summarise("", ms, key in sweeps) for key, ms in swept.items()}
     return pd.DataFrame(
         {

@@ -38,7 +38,7 @@ from lissom.report import figures as report_figures
 from lissom.report.inspect_page import main_figures
 from lissom.report.progress import showing_progress
 from lissom.results import Task
-from lissom.runtime.backends import precision_name
+from lissom.runtime.in_pytorch import precision_name
 from lissom.runtime.interrupts import Interrupts
 from lissom.runtime.workload import Workload, torch_threads, versions
 from lissom.training.processes import joined

@@ -8,7 +8,7 @@ import torch
 from lissom.api.load import Overrides
 from lissom.data.documents import DocumentPreprocessing
 from lissom.errors import OptionError
-from lissom.runtime.backends import DTYPES
+from lissom.runtime.in_pytorch import DTYPES
 from lissom.runtime.workload import has_fast_bf16
 
 if TYPE_CHECKING:

@@ -8,17 +8,18 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from lissom.data.images import ImagePreprocessing
 from lissom.data.pool import Preprocessing
 from lissom.data.texts import TextPreprocessing
-from lissom.errors import ModelError, OptionError
-from lissom.models.model import Model
+from lissom.errors import ModelError, OptionError, require_pytorch
+from lissom.models.interface import Interface
 from lissom.runtime import atomic, folder
-from lissom.runtime.backends import Runner
+from lissom.runtime.backends import PYTORCH, Runner
 from lissom.runtime.cascade import Cascade
-from lissom.runtime.opening import in_pytorch, open_folder, start_saved
+from lissom.runtime.opening import open_folder, start_saved
+from lissom.runtime.saved import SavedModel, read_model
 from lissom.runtime.serving import ServedModel
 from lissom.runtime.workload import Workload, machine
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from lissom.api.decisions import Decisions
     from lissom.models.language import LanguageModel
     from lissom.models.loading import Loader
+    from lissom.models.model import Model
 
 PathLike = str | os.PathLike[str]
 
@@ -79,12 +81,13 @@ class Overrides:
         return preprocessing.overridden(**own)  # type: ignore[return-value]
 
     def loader(self, any_head: bool = False) -> Loader:
+        require_pytorch("A model that is not in a folder of lissom's")
         from lissom.models.loading import Loader  # slow to import, and a slimmed model does not need it
 
         return Loader(self.revision, self.arch, self.tokenizer, self.prompt, any_head, self.weights_key)
 
-    def applied_to(self, model: Model) -> Model:
-        stated, anatomy = model.preprocessing, model.anatomy
+    def applied_to[Own: Interface](self, model: Own) -> Own:
+        stated = model.preprocessing
         if not stated and self.resize:
             # A module of the user's own states no size, so it takes photos at this one.
             stated = ImagePreprocessing(3, (self.resize,) * 2, (self.resize,) * 2)
@@ -101,15 +104,16 @@ class Overrides:
                     raise OptionError(f"--{side}-prompt is for embedders of text; drop it")
                 prompts = preprocessing.prompts | {side: model.prompted(prompt).prompt}
                 preprocessing = replace(preprocessing, prompts=prompts)
-        if self.output == "tokens":
-            if not anatomy:
+        if self.output == "tokens" and model.task != "tokens":
+            if not (whole := _with_modules(model)).anatomy:
                 raise OptionError("--output tokens needs a vision transformer; drop the option")
-            model = replace(model.with_anatomy(anatomy.giving_tokens()), classes=model.classes.only(()))
+            whole = whole.with_anatomy(whole.anatomy.giving_tokens())
+            model = cast(Own, replace(whole, classes=model.classes.only(())))
         model = replace(model, preprocessing=preprocessing)
         # A module that states no classes gets its names once its outputs have been counted.
         return self.named(model) if model.classes or model.task != "classes" else model
 
-    def named(self, model: Model) -> Model:
+    def named[Own: Interface](self, model: Own) -> Own:
         return model if self.labels is None else replace(model, classes=model.classes.renamed(self.labels))
 
     def settled(self, model: Model) -> Model:
@@ -133,13 +137,30 @@ class Overrides:
 class LoadedModel(ServedModel):
     @classmethod
     def of(cls, model: ServedModel) -> LoadedModel:
-        return cls(model.source, model.runner, model.engine, model.workload, model.saved, model.later_engines)
+        return cls(model.source, model.runner, model.engine, model.workload, model.later_engines)
 
     def decisions(self, inputs: object) -> Decisions:
         """What a slimmed model uses of each layer for each of `inputs`, which are as for `predict`."""
+        require_pytorch("decisions()")
         from lissom.api.decisions import Decisions
 
         return Decisions(self, self.examples_of(inputs, labels=True))
+
+
+def _with_modules(model: Interface) -> Model:
+    if not isinstance(model, SavedModel):
+        return cast("Model", model)
+    require_pytorch("--output tokens")
+    from lissom.runtime.saving import in_pytorch
+
+    return in_pytorch(model)
+
+
+def _in_pytorch(model: Interface, workload: Workload) -> ServedModel:
+    """An upstream model as it came."""
+    from lissom.runtime.in_pytorch import pytorch
+
+    return ServedModel(model, pytorch(_with_modules(model).module, workload), PYTORCH, workload)
 
 
 def _at_effort(runner: Runner, effort: float | None) -> Runner:
@@ -180,10 +201,9 @@ def open_model(
         found = overrides.applied_to(overrides.loader(any_head).load(model, needs_anatomy))
         return overrides.settled(found) if served else found
     overrides.refuse_loading_options()
-    if not isinstance(model, ServedModel):
-        found = folder.read_model(Path(str(model)).expanduser()).with_anatomy()
-    else:
-        found = replace(model.saved, model=model.source).with_anatomy() if model.saved else model.source
+    found = _with_modules(
+        model.source if isinstance(model, ServedModel) else read_model(Path(str(model)).expanduser())
+    )
     if needs_anatomy and not found.anatomy:
         raise ModelError(
             f"{found.name} has no anatomy, so it can only be run and compared; give a transformer"
@@ -209,14 +229,17 @@ def _restarted(
         own.threads if threads is None else threads,
         device or own.device,
     )
-    if workload == own and runtime in (None, model.engine.backend):
+    if workload == replace(own, runtime=None) and runtime in (None, model.engine.backend):
         return model
-    if model.saved is None:
+    if not isinstance(model.source, SavedModel):
         _check_upstream_runtime(runtime)
-        return in_pytorch(model.source, workload)
-    tuning, path = folder.Tuning(machine(), own, model.engine, model.later_engines), Path(model.source.name)
+        return _in_pytorch(model.source, workload)
+    tuning, path = (
+        folder.Tuning(machine(own.device), own, model.engine, model.later_engines),
+        Path(model.source.name),
+    )
     started, _ = start_saved(
-        model.saved, tuning, path, workload.batch_size, workload.threads, workload.device, runtime
+        model.source, tuning, path, workload.batch_size, workload.threads, workload.device, runtime
     )
     effort = model.cascade.effort if any(model.cascade.thresholds) else None
     return ServedModel(
@@ -224,7 +247,6 @@ def _restarted(
         _at_effort(started.runner, effort),
         started.engine,
         workload,
-        model.saved,
         started.later_engines,
     )
 
@@ -257,14 +279,15 @@ def load(
     if isinstance(model, ServedModel):
         source = options.applied_to(model.source)
         if source.signature != model.source.signature:
-            model = in_pytorch(source, model.workload)
+            model = _in_pytorch(source, model.workload)
     else:
         _check_upstream_runtime(runtime)
-        model = in_pytorch(source := open_model(model, options), Workload.of(batch_size, threads, device))
-        for note in source.notes:
+        source = upstream = open_model(model, options)
+        model = _in_pytorch(upstream, Workload.of(batch_size, threads, device))
+        for note in upstream.notes:
             warnings.warn(note, stacklevel=2)
     runner = _at_effort(model.runner, effort)
-    return LoadedModel(source, runner, model.engine, model.workload, model.saved, model.later_engines)
+    return LoadedModel(source, runner, model.engine, model.workload, model.later_engines)
 
 
 def tune(

@@ -8,7 +8,7 @@ from pathlib import Path
 from lissom.api.load import PathLike
 from lissom.data import hub
 from lissom.errors import OptionError, OutputError
-from lissom.report import pages
+from lissom.report.text import EXAMPLES_MARK
 from lissom.runtime import atomic, folder
 
 
@@ -81,6 +81,4 @@ def report_beside(target: Path) -> Path:
 
 
 def _is_report(path: Path) -> bool:
-    return (
-        path.is_file() and not path.is_symlink() and pages.EXAMPLES_MARK.encode() in path.read_bytes()[:1000]
-    )
+    return path.is_file() and not path.is_symlink() and EXAMPLES_MARK.encode() in path.read_bytes()[:1000]

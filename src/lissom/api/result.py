@@ -11,6 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from lissom.api.export import export
 from lissom.api.load import PathLike
 from lissom.api.outputs import Inputs, checked_folder, report_beside
 from lissom.errors import OutputError, first_line
@@ -101,6 +102,10 @@ class ModelResult(Result):
         self.examples = {"unreadable": summary.data.unreadable} | {
             name: whole[name] for name in ("changes", "generations") if name in whole
         }
+
+    def export(self, out: PathLike) -> Path:
+        """Writes a folder that the ecosystem's own loaders open. See `lissom.export`."""
+        return export(self._place, checked_folder(out, "export", self._inputs))
 
     def save(self, directory: PathLike) -> Path:
         """Writes the output folder, whole or not at all, and beside it the report with examples."""

@@ -9,13 +9,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from lissom.api.load import PathLike, load
 from lissom.api.outputs import Inputs, checked_file
 from lissom.api.tables import TABLE_SUFFIXES, write_csv, write_lines
 from lissom.data.sources import Example, TableOptions, is_literal_text, source_for
+from lissom.data.tables import names_in
 from lissom.errors import OptionError, legible
+from lissom.metrics.probabilities import sigmoid, softmax
 from lissom.report.text import for_terminal
 from lissom.results import Task
 from lissom.runtime import atomic
@@ -39,7 +40,7 @@ def run(
     """A row for each photo or text in `inputs`: the `input`, its answer, and an `error` if it is unreadable.
 
     A classifier's answer is a `label` and its `probability`; with `top` above 1, `label_2` and so on
-    follow. A token classifier's is its `entities`.
+    follow. A token classifier's is its `entities`. A table's other columns come last.
     `out` is a .csv or .jsonl file for the table, or a .npy file for the raw outputs (inputs, ...),
     NaN where an input failed. `options` are as for `load`.
     """
@@ -81,7 +82,13 @@ def run_in_parts(
         raise OptionError("entities do not fit in an array; write them with -o FILE.jsonl or FILE.csv")
     reading = TableOptions(text_column, image_column, None, encoding, pair_column)
     source = source_for(
-        loaded.preprocessing, reading, task=loaded.task, classes=loaded.classes, whole=True, answers=True
+        loaded.preprocessing,
+        reading,
+        task=loaded.task,
+        classes=loaded.classes,
+        whole=True,
+        answers=True,
+        keeps_columns=True,
     )
     examples = [
         example
@@ -89,6 +96,7 @@ def run_in_parts(
         for example in source.read([data] if loaded.is_text and is_literal_text(data) else data)
     ]
     parts = _tagged(loaded, examples) if loaded.task == "entities" else _answered(loaded, examples, top)
+    parts = _with_kept_columns(parts, examples)
     with ExitStack() as stack:
         stream = terminal
         if target:
@@ -108,6 +116,26 @@ def run_in_parts(
                 cells = table.assign(entities=_as_json) if loaded.task == "entities" else table
                 write_csv(cells if target else for_terminal(cells), stream, not number, vectors)
             yield table
+
+
+def _with_kept_columns(
+    parts: Iterator[tuple[pd.DataFrame, np.ndarray]], examples: list[Example]
+) -> Iterator[tuple[pd.DataFrame, np.ndarray]]:
+    """One that is named as an answer is, such as `label`, becomes `input_label`."""
+    names, remaining = names_in(one.cells for one in examples), iter(examples)
+    for table, outputs in parts:
+        rows, columns = [*islice(remaining, len(table))], dict[str, pd.Series]()
+        for name in names:
+            title = legible(name)
+            while (
+                title in table
+                or title in columns
+                or ("embedding" in table and title.startswith("embedding_"))
+            ):
+                title = f"input_{title}"
+            # As objects, so that a gap does not turn long ids into floats.
+            columns[title] = pd.Series([one.cells.get(name) for one in rows], dtype=object)
+        yield table.join(pd.DataFrame(columns)) if names else table, outputs
 
 
 def _answered(
@@ -158,7 +186,7 @@ def _as_json(table: pd.DataFrame) -> pd.Series:
 
 def _columns(task: Task, outputs: np.ndarray, names: list[str], top: int) -> dict[str, Any]:
     if task == "classes":
-        shares, columns = special.softmax(outputs.astype(float), 1).round(6), dict[str, Any]()
+        shares, columns = softmax(outputs.astype(float)).round(6), dict[str, Any]()
         for rank, places in enumerate(np.argsort(-outputs, kind="stable")[:, :top].T, 1):
             suffix = f"_{rank}" if rank > 1 else ""
             columns[f"label{suffix}"] = [names[place] for place in places]
@@ -166,7 +194,7 @@ def _columns(task: Task, outputs: np.ndarray, names: list[str], top: int) -> dic
         return columns
     if task == "multi-label":
         given = ["; ".join(compress(names, row > 0)) for row in outputs]
-        each = zip(names, special.expit(outputs.astype(float)).round(6).T, strict=True)
+        each = zip(names, sigmoid(outputs.astype(float)).round(6).T, strict=True)
         return {"labels": given, **{f"probability_{name}": shares for name, shares in each}}
     if task == "regression":
         each = zip(names, outputs.astype(float).T, strict=True)

@@ -81,6 +81,7 @@ def slim(
     batch_size: int = 8,
     device: str | None = None,
     threads: int | None = None,
+    runtime: str | None = None,
     minutes: float | None = None,
     seed: int | None = None,
     plan: PathLike | None = None,
@@ -98,6 +99,7 @@ def slim(
     that instead, and `compute` for gates that use that share of the multiply-adds. `adaptive` adds gates to
     the search, and `levers` names all that it may use. `students` are small pretrained models to try in the
     original's place: "auto" for a short list, which is downloaded, "none", or some of your own.
+    `runtime="onnxruntime"` searches for the one that most loaders of an export use.
     For a causal language model `max_drop` is the rise in perplexity, in percent (10). The result is a
     `ModelResult`. `overrides` are as for `load`; docs/slimming.md describes every option.
     """
@@ -107,8 +109,10 @@ def slim(
     )
     allowed, workload = (
         Levers.of(levers, adaptive, bool(compute)).with_students(students),
-        Workload.of(batch_size, threads, device),
+        Workload.of(batch_size, threads, device, runtime),
     )
+    if runtime == "pytorch" and workload.device == "cpu":
+        raise OptionError("on a CPU, --runtime is openvino or onnxruntime")
     minutes = allowed.default_minutes if minutes is None else minutes
     if not 0 < minutes < math.inf or (limit is not None and limit < 1) or (seed or 0) < 0:
         raise OptionError("--minutes and --limit must be above zero, and --seed must not be negative")
@@ -128,6 +132,7 @@ def slim(
             "keep_index": keep_index,
             "compute": compute,
             "no_fallback": no_fallback,
+            "runtime": runtime,
             "students": allowed.students,
         }
         refuse_given(

@@ -19,8 +19,9 @@ from lissom.metrics.metric import Metric, Truth
 from lissom.metrics.vectors import Embedder
 from lissom.models.importance import FisherSample
 from lissom.nn import Encoder
-from lissom.runtime.backends import Program, Runner, Runtime, run_pool
+from lissom.runtime.backends import Runner, Runtime, run_pool
 from lissom.runtime.graph import body_and_head
+from lissom.runtime.program import Program
 from lissom.runtime.workload import Workload, has_fast_bf16, return_free_memory
 from lissom.training.processes import ONE_PROCESS, ProcessGroup
 

@@ -17,7 +17,8 @@ from lissom.data.batch import Batch
 from lissom.data.pool import Pool
 from lissom.metrics.metric import Metric
 from lissom.nn.encoder import Encoder
-from lissom.runtime.backends import Program, Runner, Runtime
+from lissom.runtime.backends import Runner, Runtime
+from lissom.runtime.program import Program
 from lissom.runtime.workload import Workload, has_fast_bf16
 from lissom.training.loop import Trainer, TrainingBatch, TrainingConfig
 from lissom.training.losses import StudentOutput, feature_terms

@@ -14,8 +14,9 @@ from torch import nn
 
 from lissom.compress.compressor import Compressor, Step
 from lissom.data.batch import Batch
-from lissom.runtime.backends import Program
 from lissom.runtime.graph import Graph
+from lissom.runtime.onnx_graph import MAX_INLINE_BYTES, OnnxGraph
+from lissom.runtime.program import Program
 
 # Between two int8 convolutions these stay in int8, which spares a conversion each way.
 _FOLLOWERS = ("Add", "Relu", "Clip", "MaxPool")
@@ -41,7 +42,9 @@ def _followers(graph: Any, layers: Collection[Any]) -> list[Any]:
     return found
 
 
-def quantise_graph(graph: bytes, calibration: Iterable[Batch], float_layers: Collection[int] = ()) -> bytes:
+def quantise_graph(
+    graph: OnnxGraph, calibration: Iterable[Batch], float_layers: Collection[int] = ()
+) -> OnnxGraph:
     """In QDQ form, with the `float_layers`, counted as in `layers_of`, left as they are."""
     from onnxruntime import quantization
 
@@ -51,7 +54,7 @@ def quantise_graph(graph: bytes, calibration: Iterable[Batch], float_layers: Col
         def get_next(self) -> dict[str, np.ndarray] | None:
             return next(self.batches, None)
 
-    model = onnx.load_from_string(graph)
+    model, is_huge = graph.whole(), graph.nbytes > MAX_INLINE_BYTES
     layers = [node for place, node in enumerate(layers_of(model.graph)) if place not in float_layers]
     if not layers:
         return graph
@@ -59,7 +62,7 @@ def quantise_graph(graph: bytes, calibration: Iterable[Batch], float_layers: Col
     # The exporter has already folded constants and batch norms; unless told so, the quantizer logs a warning.
     quantization.quant_utils.add_pre_process_metadata(model)
     with tempfile.TemporaryDirectory(prefix="lissom-") as scratch:
-        onnx.save(model, source := Path(scratch) / "float.onnx")
+        onnx.save(model, source := Path(scratch) / "float.onnx", save_as_external_data=is_huge)
         quantization.quantize_static(
             source,
             target := Path(scratch) / "int8.onnx",
@@ -67,6 +70,7 @@ def quantise_graph(graph: bytes, calibration: Iterable[Batch], float_layers: Col
             op_types_to_quantize=sorted({node.op_type for node in nodes}),
             nodes_to_quantize=[node.name for node in nodes],
             per_channel=True,
+            use_external_data_format=is_huge,
             reduce_range=True,  # seven bits, so that CPUs without VNNI do not saturate
             activation_type=quantization.QuantType.QUInt8,
             extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul", "Gemm"]},
@@ -74,12 +78,12 @@ def quantise_graph(graph: bytes, calibration: Iterable[Batch], float_layers: Col
         model = onnx.load(target)
     # Inferred shapes would go stale when stages are joined.
     del model.graph.value_info[:]
-    return model.SerializeToString()
+    return OnnxGraph.of(model)
 
 
-def _switchable(graph: bytes) -> tuple[Graph, int]:
+def _switchable(graph: OnnxGraph) -> tuple[Graph, int]:
     """A float graph in which one more input (layers,) says whose activations are rounded; and their count."""
-    model = onnx.load_from_string(graph)
+    model = graph.model()
     places, nodes = {node.name: place for place, node in enumerate(layers_of(model.graph))}, []
 
     def rounding(x: str, result: str, switch: str) -> list[Any]:
@@ -112,7 +116,7 @@ def _switchable(graph: bytes) -> tuple[Graph, int]:
     model.graph.CopyFrom(
         helper.make_graph(nodes, "switchable", inputs, model.graph.output, model.graph.initializer)
     )
-    return Graph(model.SerializeToString()), len(places)
+    return Graph(OnnxGraph.of(model, graph.weights)), len(places)
 
 
 def layer_divergences(compressor: Compressor, module: nn.Module) -> np.ndarray:
@@ -124,7 +128,7 @@ def layer_divergences(compressor: Compressor, module: nn.Module) -> np.ndarray:
     return np.array([max(float(compressor.metric.divergence(outputs, exact)), 0) for outputs in each])
 
 
-def _exported(compressor: Compressor, module: nn.Module) -> bytes:
+def _exported(compressor: Compressor, module: nn.Module) -> OnnxGraph:
     return Program(module, compressor.teacher.program.example).onnx
 
 

@@ -56,10 +56,11 @@ class Layout(NamedTuple):
     second_text: Any
     tensors: tuple[str, ...]  # those that go with `input_ids`
     words: bool = False  # whether an input is a list of them
+    kept: tuple[Any, ...] = ()  # those that go with an input's answer
 
     @property
     def names(self) -> list[Any]:
-        names = (self.input, self.label, *self.label_like, self.second_text, *self.tensors)
+        names = (self.input, self.label, *self.label_like, self.second_text, *self.tensors, *self.kept)
         return [name for name in dict.fromkeys(names) if name is not None]
 
 
@@ -74,6 +75,7 @@ class Columns:
     second: str | None = None  # of pairs
     entities: bool = False  # whether the model is a token classifier
     retrieves: bool = False  # whether pairs are an embedder's queries and documents
+    keeps: bool = False  # whether all the other columns are wanted too
 
     @property
     def input_names(self) -> tuple[str, ...]:
@@ -118,8 +120,9 @@ class Columns:
                 )
         others = [name for name in names if name not in (own, label, second)]
         like = [name for name in others if label is None and _LABEL_LIKE.fullmatch(_plain(name))]
+        kept = tuple(name for name in names if self.keeps and name not in (own, second, None, ""))
         if not self.is_text:
-            return Layout(own, label, tuple(like), None, ())
+            return Layout(own, label, tuple(like), None, (), kept=kept)
         partners = [
             other
             for pair in _PAIRS
@@ -134,4 +137,6 @@ class Columns:
                 "name both with --text-column and --pair-column, or drop it"
             )
         tensors = tuple(name for name in ("attention_mask", "token_type_ids") if name in others)
-        return Layout(own, label, tuple(like), second, tensors, self.entities and _plain(own) in _WORD_NAMES)
+        return Layout(
+            own, label, tuple(like), second, tensors, self.entities and _plain(own) in _WORD_NAMES, kept
+        )

@@ -12,7 +12,7 @@ from lissom.data.conll import TAG
 from lissom.data.labels import UNLABELLED, Classes, is_missing
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import DataError
-from lissom.metrics.entities import OUTSIDE, Span, kinds_of
+from lissom.metrics.spans import OUTSIDE, Span, kinds_of
 
 _KIND_NAMES = ("label", "entity_group", "type")
 

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, get_args
 
 import numpy as np
-import torch
 from PIL import ExifTags, Image, ImageOps
 
-from lissom.data.batch import Batch
+from lissom.data.batch import AnyBatch, Arrays, Collating, as_array, is_floating, is_tensor
 from lissom.errors import DataError, OptionError, UnreadableError, first_line
 
 Fit = Literal["crop", "squash", "pad"]
@@ -69,7 +68,7 @@ def _as_shown(image: Image.Image) -> Image.Image:
 
 
 @dataclass(frozen=True)
-class ImagePreprocessing:
+class ImagePreprocessing(Collating):
     """Resize to `resize`, take the central `size`, scale to [0, 1], subtract `mean`, divide by `std`.
 
     `fit` says how a photo meets `resize`: "crop" covers it, "pad" fits inside it, "squash" stretches.
@@ -136,8 +135,7 @@ class ImagePreprocessing:
 
     def prepare(self, item: object) -> np.ndarray:
         """One input -> (C, height, width): uint8 for a picture, float32 for a ready tensor."""
-        if isinstance(item, torch.Tensor):
-            item = (item.float() if item.is_floating_point() else item).numpy(force=True)
+        item = as_array(item) if is_tensor(item) else item
         if isinstance(item, np.ndarray):
             if item.dtype.kind == "f":
                 return self._checked(item)
@@ -187,7 +185,7 @@ class ImagePreprocessing:
     def truncates(self, prepared: np.ndarray) -> bool:
         return False
 
-    def collate(self, prepared: Sequence[np.ndarray]) -> Batch:
+    def arrays(self, prepared: Sequence[np.ndarray]) -> Arrays:
         """Prepared inputs -> the model's keyword arguments: `pixel_values` (B, C, height, width)."""
         pixels = np.stack(prepared, dtype=np.float32)
         for row, source in zip(pixels, prepared, strict=True):
@@ -195,12 +193,12 @@ class ImagePreprocessing:
                 mean, std = self._statistics()
                 row *= 1 / (255 * std)
                 row -= mean / std
-        return {"pixel_values": torch.from_numpy(pixels)}
+        return {"pixel_values": pixels}
 
-    def arguments(self, pixel_values: object) -> Batch:
+    def arguments(self, pixel_values: object) -> AnyBatch:
         """The original model's tensor, checked."""
-        pixels, shape = torch.as_tensor(pixel_values), (self.channels, *self.size)
-        if pixels.shape[1:] != shape or not pixels.is_floating_point():
+        pixels = pixel_values if is_tensor(pixel_values) else np.asarray(pixel_values)
+        if pixels.shape[1:] != (shape := (self.channels, *self.size)) or not is_floating(pixels):
             raise DataError(
                 f"pixel_values is {pixels.dtype} of shape {tuple(pixels.shape)}; "
                 f"give floats of shape (batch, {', '.join(map(str, shape))}), or use predict() for photos"

@@ -7,7 +7,7 @@ from typing import Any
 from lissom.data.columns import Columns
 from lissom.data.labels import Classes, Label, UnusableLabel, is_number
 from lissom.data.rows import SECOND
-from lissom.errors import some
+from lissom.errors import some, spelt
 from lissom.results import Task
 
 
@@ -29,7 +29,7 @@ def chosen_labels(
     if warn and values and task in ("classes", "embedding"):
         warnings.warn(
             f"the column {some(values)} is not used as labels, so quality is agreement with the original; "
-            "name it with --label-column, or use --no-labels",
+            + spelt("name it with --label-column, or use --no-labels"),
             stacklevel=2,
         )
     return [None] * count

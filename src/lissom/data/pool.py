@@ -10,9 +10,8 @@ from itertools import islice
 from typing import Any, Self
 
 import numpy as np
-import torch
 
-from lissom.data.batch import Batch
+from lissom.data.batch import Batch, as_tensors
 from lissom.data.images import ImagePreprocessing
 from lissom.data.sources import Example
 from lissom.data.splits import strata_of
@@ -79,9 +78,8 @@ class Pool:
         names, inputs = [self.names[row] for row in rows], [self.inputs[row] for row in rows]
         return replace(self, names=names, inputs=inputs, labels=self.labels[rows])
 
-    def batch(self, rows: Iterable[int], device: torch.device | str = "cpu") -> Batch:
-        batch = self.preprocessing.collate([self.inputs[row] for row in rows])
-        return {name: tensor.to(device) for name, tensor in batch.items()}
+    def batch(self, rows: Iterable[int], device: Any = "cpu") -> Batch:
+        return as_tensors(self.preprocessing.arrays([self.inputs[row] for row in rows]), device)
 
     @property
     def lengths(self) -> np.ndarray | None:
@@ -97,7 +95,7 @@ class Pool:
             return None
         return strata_of(takes.query_of(ids).tobytes() for ids in self.inputs)
 
-    def batches(self, size: int, device: torch.device | str = "cpu") -> Iterator[Batch]:
+    def batches(self, size: int, device: Any = "cpu") -> Iterator[Batch]:
         for start in range(0, len(self), size):
             yield self.batch(range(start, min(start + size, len(self))), device)
 

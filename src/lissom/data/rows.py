@@ -1,18 +1,22 @@
 """The input and the label cells of one row, whatever holds it."""
 
 import io
+import numbers
 from collections.abc import Iterator, Mapping
+from datetime import date, time
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 import numpy as np
-import torch
 
 from lissom.data import entities, pairs
+from lissom.data.batch import as_array, is_array, is_tensor
 from lissom.data.columns import Columns, Layout
 from lissom.data.labels import is_missing
 from lissom.data.pair_template import Pair
+from lissom.data.tables import Number
 from lissom.errors import DataError, UnreadableError
 
 # These stand for the columns of a row's second and third items, which have no names.
@@ -48,7 +52,7 @@ def _check_unnamed(item: Any, rest: Any) -> None:
         raise DataError(
             'a row has a text after its second item; give rows such as {"text": ..., "label": ...}'
         )
-    for other in rest if isinstance(item, torch.Tensor | np.ndarray) else ():
+    for other in rest if is_array(item) else ():
         if item.ndim and getattr(other, "shape", None) == item.shape and {*other.tolist()} <= {0, 1}:
             raise DataError(
                 "a row has an attention_mask or token_type_ids with no name; "
@@ -65,12 +69,22 @@ def _split_record(row: Mapping[Any, Any], columns: Columns, layout: Layout) -> t
         return _text(entities.text_of_words(item)), cells
     if layout.second_text is not None and not is_missing(row.get(layout.second_text)):
         return paired(item, row[layout.second_text]), cells
-    tensors = {name: _array(row[name]) for name in layout.tensors if not is_missing(row.get(name))}
+    tensors = {name: as_array(row[name]) for name in layout.tensors if not is_missing(row.get(name))}
     if "token_type_ids" in tensors:
         pairs.check_token_types(tensors["token_type_ids"])
     if isinstance(item := _text(item), str | Pair | UnreadableError) or "attention_mask" not in tensors:
         return item, cells
-    return _attended(_array(item), tensors["attention_mask"]), cells
+    return _attended(as_array(item), tensors["attention_mask"]), cells
+
+
+def kept(row: Mapping[Any, Any], layout: Layout) -> dict[Any, Any]:
+    """The row's other cells that each hold one value."""
+    cells = ((name, row.get(name)) for name in layout.kept)
+    return {
+        name: float(cell) if isinstance(cell, Number) else cell
+        for name, cell in cells
+        if isinstance(cell, str | numbers.Number | np.generic | date | time | UUID)
+    }
 
 
 def paired(first: Any, second: Any) -> Pair | UnreadableError:
@@ -80,10 +94,6 @@ def paired(first: Any, second: Any) -> Pair | UnreadableError:
     if not all(isinstance(one, str) for one in texts):
         raise DataError("a pair of texts is two strings; give no token ids or lists with a second text")
     return Pair._make(texts)
-
-
-def _array(values: Any) -> np.ndarray:
-    return values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)
 
 
 def _attended(ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
@@ -104,7 +114,7 @@ def _text(cell: Any) -> Any:
     if not isinstance(cell, Mapping | list | tuple) and not getattr(cell, "ndim", 0):
         return str(cell)
     if not isinstance(cell, Mapping):
-        if isinstance(cell, torch.Tensor) or all(isinstance(one, int | np.integer) for one in cell):
+        if is_tensor(cell) or all(isinstance(one, int | np.integer) for one in cell):
             return cell
         if len(cell) == 2 and all(isinstance(one, str) for one in cell):
             return Pair(*cell)

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
-import torch
 from PIL import Image
-from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from lissom.data import entities, folders, hub, pairs, retrieval, rows, splits, tables, text_files
+from lissom.data.batch import is_array, is_tensor, is_torch
 from lissom.data.columns import Columns, Layout
 from lissom.data.images import as_unreadable
 from lissom.data.label_columns import chosen_labels
@@ -49,6 +48,7 @@ class Example(NamedTuple):
     pair: Pair | None = None  # what `fetch` gives, if that is two texts
     entities: entities.Labelled | None = None  # in the place of a label
     anchor: str | None = None  # of a query or a document
+    cells: Mapping[Any, Any] = {}  # the rest of its row, if that was asked for
 
 
 @dataclass(frozen=True)
@@ -97,24 +97,24 @@ class Source:
         readings = self.classes.readings(example.label for example in examples)
         return [one._replace(label=readings[one.label]) if one.label in readings else one for one in examples]
 
-    def read_unsettled(self, data: object) -> list[Example]:
+    def read_unsettled(self, data: Any) -> list[Example]:
         """As `read`, before it is decided whether the labels that are numbers are names or indices."""
         if isinstance(data, Image.Image) or (not self.tensors and _is_one_image(data)):
             data = [data]
         is_two_texts = isinstance(data, tuple) and len(data) == 2 and all(isinstance(x, str) for x in data)
         if self.columns.is_text and is_two_texts and (self.task == "regression" or self.pairs == "expected"):
-            data = [Pair(*data)]  # type: ignore[misc]
+            data = [Pair(*data)]
         if isinstance(data, Mapping) and isinstance(data.get("text_pair"), str):
             data = [data]
         if hub.is_hub(data):
             examples = self._from_hub(hub.HubData.of(str(data)))
         elif isinstance(data, str | os.PathLike):
             examples = self._from_path(Path(data).expanduser())
-        elif isinstance(data, DataLoader):
+        elif is_torch(data, "utils", "data", "DataLoader"):
             stream = (row for batch in data for row in rows.unbatched(batch, self.columns))
             examples = self._from_stream(stream if data.batch_sampler else data, data.dataset)
         elif self.is_pair(data):
-            examples = self._from_pair(*data)  # type: ignore[misc]
+            examples = self._from_pair(*data)
         elif hasattr(data, "iloc"):
             examples = self._from_frame(data)
         elif isinstance(data, Mapping) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
@@ -124,7 +124,7 @@ class Source:
         elif (
             hasattr(data, "__getitem__")
             and hasattr(data, "__len__")
-            and not isinstance(data, IterableDataset)
+            and not is_torch(data, "utils", "data", "IterableDataset")
         ):
             examples = self._from_rows(hub.undecoded(data))
         else:
@@ -208,7 +208,7 @@ class Source:
         if not isinstance(data, tuple | list) or len(data) != 2:
             return False
         inputs, labels = data
-        if isinstance(inputs, torch.Tensor | np.ndarray):
+        if is_array(inputs):
             is_many = inputs.ndim > (1 if self.columns.is_text or self.tensors else 2) or str(
                 inputs.dtype
             ).startswith(("<U", "object"))
@@ -256,7 +256,12 @@ class Source:
                 _held(item, index) if is_held else Example(_name(item, index), partial(fetch, index), None)
             )
             cells.append(own)
-        return self._labelled(examples, cells, data, class_names or {})
+        examples = self._labelled(examples, cells, data, class_names or {})
+        if self.columns.keeps and is_hub:
+            layout = self.columns.among(data.column_names, prefer_ids=True)
+        if layout and layout.kept:
+            return [one._replace(cells=rows.kept(data[index], layout)) for index, one in enumerate(examples)]
+        return examples
 
     def _from_stream(self, stream: Any, dataset: object) -> list[Example]:
         """Past the limit, each class is thinned alike, except that small ones stay whole."""
@@ -269,7 +274,7 @@ class Source:
             label = label_of(next(iter(cells.values()), None))
             if seen[label] % stride == 0 or len(kept[label]) < small:
                 # A row of a batch would keep the whole batch alive.
-                item = item.clone() if isinstance(item, torch.Tensor) else item
+                item = item.clone() if is_tensor(item) else item
                 item = (
                     hub.opened(item) if hasattr(dataset, "cast_column") and not self.columns.is_text else item
                 )
@@ -350,7 +355,7 @@ class Source:
 
     def class_names(self, dataset: Any, column: Any = rows.SECOND) -> list[str] | None:
         """What a data set's own class indices mean, since they need not be the model's."""
-        while isinstance(dataset, Subset):
+        while is_torch(dataset, "utils", "data", "Subset"):
             dataset = dataset.dataset
         if isinstance(features := getattr(dataset, "features", None), Mapping):
             # A transform or a collator may have renamed the column.
@@ -371,6 +376,7 @@ def source_for(
     whole: bool = False,
     labels: bool = True,
     answers: bool = False,
+    keeps_columns: bool = False,
 ) -> Source:
     """A reader of DATA for a model with this preprocessing and, if they are known, this task and classes.
 
@@ -392,7 +398,14 @@ def source_for(
     )
     retrieves = is_text and task == "embedding" and not answers
     columns = Columns(
-        named, table.label_column, is_text, scores_pairs, table.pair_column, task == "entities", retrieves
+        named,
+        table.label_column,
+        is_text,
+        scores_pairs,
+        table.pair_column,
+        task == "entities",
+        retrieves,
+        keeps_columns,
     )
     tensors = isinstance(preprocessing, TensorPreprocessing)
     return Source(
@@ -439,5 +452,4 @@ def _name(item: object, index: int) -> str:
 
 
 def _is_one_image(data: object) -> bool:
-    is_array = isinstance(data, torch.Tensor | np.ndarray) and data.ndim == 3
-    return is_array and (data.shape[0] in (1, 3) or data.shape[2] in (1, 3, 4))  # type: ignore[attr-defined]
+    return is_array(data) and data.ndim == 3 and (data.shape[0] in (1, 3) or data.shape[2] in (1, 3, 4))

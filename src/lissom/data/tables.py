@@ -7,6 +7,7 @@ import warnings
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,10 @@ from lissom.data.columns import Columns, Layout
 from lissom.errors import DataError, UnreadableError, first_line, some
 
 TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx"})
+
+
+class Number(str):
+    """A number in JSON, as it was spelt."""
 
 
 class Table(NamedTuple):
@@ -80,7 +85,7 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _json(content: str, may_be_array: bool, columns: Columns) -> Table:
     # A number that is a text keeps its spelling.
-    decode = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=str).decode
+    decode = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=Number).decode
     if may_be_array and content.lstrip().startswith("["):
         records = decode(content)
         if all(isinstance(record, str) for record in records):
@@ -101,11 +106,16 @@ def _json(content: str, may_be_array: bool, columns: Columns) -> Table:
 
 
 def _parquet(path: Path, columns: Columns) -> Table:
-    from pyarrow import parquet
+    if not find_spec("pyarrow"):
+        raise DataError(f"reading {path} needs a library; install it with `pip install pyarrow`")
+    from pyarrow import parquet, types
 
     source = io.BytesIO(text_files.read_bytes(path)) if text_files.is_gzipped(path) else path
     with parquet.ParquetFile(source) as file:
         layout = columns.among(file.schema_arrow.names)
+        bulky = (types.is_nested, types.is_binary, types.is_large_binary)
+        unwanted = {one.name for one in file.schema_arrow if any(test(one.type) for test in bulky)}
+        layout = layout._replace(kept=tuple(name for name in layout.kept if name not in unwanted))
         # The `datasets` library stores the names of its classes here.
         stated = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
         features = stated.get("info", {}).get("features", {})

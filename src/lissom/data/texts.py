@@ -7,10 +7,9 @@ from functools import cached_property
 from typing import ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
-import torch
 from tokenizers import Tokenizer
 
-from lissom.data.batch import Batch
+from lissom.data.batch import Arrays, Collating, as_array
 from lissom.data.pair_template import Pair, PairTemplate
 from lissom.errors import DataError, OptionError, UnreadableError, some
 
@@ -35,7 +34,7 @@ class Window(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TextPreprocessing:
+class TextPreprocessing(Collating):
     """Put `prompt` before the text, tokenise, and keep `max_length` tokens, the special ones included."""
 
     max_length: int
@@ -162,7 +161,7 @@ class TextPreprocessing:
             if not encoding.ids:
                 raise UnreadableError("it has no tokens")
             return np.array(encoding.ids, np.int32)
-        ids = item.numpy(force=True) if isinstance(item, torch.Tensor) else np.asarray(item)
+        ids = as_array(item)
         if ids.ndim != 1 or ids.dtype.kind not in "iu":
             raise DataError(f"an input is a {type(item).__name__}, and the model takes text; give strings")
         ids = self._unpadded(ids)
@@ -192,7 +191,7 @@ class TextPreprocessing:
     def pieces(self, item: object) -> list[str]:
         """Each token that the model reads, as its part of the text. It is empty within a character."""
         prepared = self.prepare(item)
-        ids = self.collate([prepared])["input_ids"][0].tolist()
+        ids = self.arrays([prepared])["input_ids"][0].tolist()
         if not isinstance(item, str):
             return [*map(self.spelt, ids)]
         encoding = self._tokenizer.encode(text := self._completed(item), add_special_tokens=self._wrapped)
@@ -245,7 +244,7 @@ class TextPreprocessing:
     def truncates(self, prepared: np.ndarray) -> bool:
         return len(prepared) > self.max_length
 
-    def collate(self, prepared: Sequence[np.ndarray]) -> Batch:
+    def arrays(self, prepared: Sequence[np.ndarray]) -> Arrays:
         """Prepared inputs -> `input_ids`, `attention_mask` and perhaps `token_type_ids`, all (B, longest)."""
         lengths = np.minimum([len(ids) for ids in prepared], self.max_length)
         padded = np.zeros((2, len(prepared), lengths.max()), np.int64)
@@ -253,30 +252,28 @@ class TextPreprocessing:
         for row, (ids, length) in enumerate(zip(prepared, lengths, strict=True)):
             padded[: ids.ndim, row, :length] = self._truncated(ids).T
         mask = (np.arange(lengths.max()) < lengths[:, None]).astype(np.int64)
-        tokens, types = map(torch.from_numpy, padded)
-        return self._batch(tokens, torch.from_numpy(mask), types, any(ids.ndim == 2 for ids in prepared))
+        return self._batch(padded[0], mask, padded[1], any(ids.ndim == 2 for ids in prepared))
 
-    def _batch(self, ids: torch.Tensor, mask: torch.Tensor, types: torch.Tensor, of_pairs: bool) -> Batch:
+    def _batch(self, ids: np.ndarray, mask: np.ndarray, types: np.ndarray, of_pairs: bool) -> Arrays:
         typed = self.token_types and (of_pairs or self.pairs == "expected")
         return {"input_ids": ids, "attention_mask": mask} | ({"token_type_ids": types} if typed else {})
 
     def arguments(
         self, input_ids: object, attention_mask: object = None, token_type_ids: object = None
-    ) -> Batch:
+    ) -> Arrays:
         """The original model's tensors, checked."""
-        ids = torch.as_tensor(input_ids)
-        mask = ids != self.pad_id if attention_mask is None else torch.as_tensor(attention_mask)
-        if ids.ndim != 2 or ids.is_floating_point() or mask.shape != ids.shape:
+        ids = as_array(input_ids)
+        mask = ids != self.pad_id if attention_mask is None else as_array(attention_mask)
+        if ids.ndim != 2 or ids.dtype.kind not in "iu" or mask.shape != ids.shape:
             raise DataError(
                 "give integer input_ids and an attention_mask of one shape, (batch, length), or use predict()"
             )
-        # NumPy, since PyTorch's threads would go on spinning beside those of another runtime.
-        values, lengths = ids.numpy(force=True), (mask.numpy(force=True) > 0).sum(1)
+        lengths = (mask > 0).sum(1)
         if len(ids) and not (lengths.min() > 0 and lengths.max() <= self.positions):
             raise DataError(
                 f"each text must have from 1 to {self.positions} tokens; truncate when tokenising"
             )
-        if len(ids) and not (values.min() >= 0 and values.max() < self.vocabulary):
+        if len(ids) and not (ids.min() >= 0 and ids.max() < self.vocabulary):
             raise DataError(
                 f"input_ids must be from 0 to {self.vocabulary - 1}; use the model's own tokenizer"
             )
@@ -284,14 +281,12 @@ class TextPreprocessing:
             raise DataError(
                 "the model takes pairs of texts; give the token_type_ids that its tokenizer makes"
             )
-        types = (
-            ids.new_zeros(()).expand_as(ids) if token_type_ids is None else torch.as_tensor(token_type_ids)
-        )
-        of_pairs = token_type_ids is not None and bool(types.numpy(force=True).any())
+        types = np.zeros_like(ids) if token_type_ids is None else as_array(token_type_ids)
+        of_pairs = bool(types.any())
         if of_pairs and (self.pairs == "refused" or not self.token_types):
             raise DataError(
                 "token_type_ids mark a pair of texts, which this model does not take; give single texts"
             )
-        if types.shape != ids.shape or (of_pairs and not np.isin(types.numpy(force=True), (0, 1)).all()):
+        if types.shape != ids.shape or (of_pairs and not np.isin(types, (0, 1)).all()):
             raise DataError("token_type_ids must be 0 or 1, in the shape of input_ids")
-        return self._batch(ids.long(), mask.long(), types.long(), of_pairs)
+        return self._batch(ids.astype(np.int64), mask.astype(np.int64), types.astype(np.int64), of_pairs)

@@ -135,7 +135,7 @@ class MultiLabel(Metric):
 
     def __init__(self, original: Tensor, names: Sequence[str]) -> None:
         self.measure, self.names = "equal label sets", names
-        self._temperature, self._blur = _scales(margin("multi-label", original))
+        self._temperature, self._blur = _scales(torch.from_numpy(margin("multi-label", original.numpy())))
 
     def divergence(self, outputs: Tensor, original: Tensor) -> Tensor:
         return binary_kl_divergence(outputs, original, self._temperature)
@@ -161,7 +161,7 @@ class MultiLabel(Metric):
         return Forecast(changed, 100 * changed)
 
     def ease(self, original: Tensor) -> np.ndarray:
-        return margin("multi-label", original).numpy()
+        return margin("multi-label", original.numpy())
 
     def strata(self, original: Tensor) -> np.ndarray:
         """By each input's rarest label."""

@@ -1,8 +1,7 @@
 """The metric of a token classifier, whose logits (N, L, C) are all zero where a text has no token."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence, Set
-from typing import NamedTuple
+from collections.abc import Callable, Sequence, Set
 
 import numpy as np
 import torch
@@ -12,41 +11,12 @@ from lissom.metrics import intervals
 from lissom.metrics.divergences import kl_divergence
 from lissom.metrics.margins import margin
 from lissom.metrics.metric import Difference, Forecast, Metric, Truth, softmax_fisher_sample
+from lissom.metrics.spans import Span, grouped
 from lissom.results import ClassScore, Quality
 
-OUTSIDE = "O"
 _TEMPERATURE = 2
 # Of changed entities. In int8, BERT changed 3.6 points of WikiGold's and lost none.
 _NET_LOSS = 0.25
-
-
-class Span(NamedTuple):
-    """Of tokens or of characters. The `end` is the first that is not in it."""
-
-    start: int
-    end: int
-    kind: str
-
-
-def kind_of(tag: str) -> str:
-    return tag.split("-", 1)[-1]
-
-
-def kinds_of(tags: Iterable[str]) -> list[str]:
-    return [kind for kind in dict.fromkeys(map(kind_of, tags)) if kind != OUTSIDE]
-
-
-def grouped(tags: Iterable[str], start: int = 0) -> list[Span]:
-    """The spans of transformers' pipeline with "simple" aggregation, for tokens counted from `start`."""
-    spans, before = list[Span](), None
-    for place, tag in enumerate(tags, start):
-        bare = tag[2:] if tag.startswith(("B-", "I-")) else tag
-        if bare == before and not tag.startswith("B-"):
-            spans[-1] = spans[-1]._replace(end=place + 1)
-        else:
-            spans.append(Span(place, place + 1, kind_of(tag)))
-        before = bare
-    return [span for span in spans if span.kind != OUTSIDE]
 
 
 def _f1(found: Sequence[Set[Span]], wanted: Sequence[Set[Span]]) -> tuple[np.ndarray, np.ndarray, float]:
@@ -147,7 +117,7 @@ class Tagger(Metric):
         return Forecast((lost + _NET_LOSS * changed) / 2, variance / 2)
 
     def ease(self, original: Tensor) -> np.ndarray:
-        return margin("entities", original).numpy()
+        return margin("entities", original.numpy())
 
     def differences(self, outputs: Tensor, original: Tensor) -> list[Difference]:
         def written(spans: Set[Span]) -> str:

@@ -40,8 +40,8 @@ FAMILIES: dict[str, Family] = {
     "timm.SwinTransformer": swin.from_timm,
     "lissom.SentenceModel": bert.embedder,
 }
-# One ONNX file holds 2 GB.
-MAX_PARAMETERS = 500_000_000
+# A search holds about four copies of a model in fp32.
+MAX_PARAMETERS = 1_500_000_000
 
 
 def unsupported(kind: str) -> ModelError:

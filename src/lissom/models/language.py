@@ -133,7 +133,9 @@ class LanguageModel:
 
     def as_model(self, decoder: Decoder, documents: DocumentPreprocessing) -> Model:
         module = Adapted(decoder.model, last_hidden_state)
-        return Model(module, self.name, self.revision, documents, decoder=decoder, tokenizer=self.tokenizer)
+        return Model(
+            self.name, self.revision, documents, module=module, decoder=decoder, tokenizer=self.tokenizer
+        )
 
 
 def last_hidden_state(model: nn.Module, **batch: torch.Tensor) -> torch.Tensor:

@@ -34,8 +34,9 @@ from lissom.models.convert import (
 from lissom.models.families import parts
 from lissom.models.families.bert import SentenceModel
 from lissom.models.hub import MODULES_FILE, Place, reading
+from lissom.models.interface import Signature
 from lissom.models.language import LanguageModel
-from lissom.models.model import Model, Signature
+from lissom.models.model import Model
 from lissom.models.parity import check_parity
 from lissom.models.sharing import copied, sharing_tensors
 from lissom.models.weights import read_weights
@@ -174,11 +175,11 @@ class Loader:
             count = getattr(model, "num_classes", 0)
             signature = Signature(parts.task_of(count) if count else "embedding")
             takes, classes = from_timm.preprocessing(model), from_timm.classes(model, count)
-            return Model(Adapted(model), name, None, takes, signature, classes)
+            return Model(name, None, takes, signature, classes, module=Adapted(model))
         if _is_sentence_transformer(model):
             return self._embedder(model, sentence.body_of(model), name)
         if not _is_transformers(model):
-            return Model(Adapted(model), name, preprocessing=self._of_tokenizer())
+            return Model(name, preprocessing=self._of_tokenizer(), module=Adapted(model))
         from lissom.models import from_transformers, processors
 
         if source is None and (place := Place.of_loaded(model, self.revision)):
@@ -199,13 +200,12 @@ class Loader:
             if any(kind.endswith(from_transformers.TAGGERS) for kind in lineage(model)):
                 tags = from_transformers.classes(config, _output_count(model))
                 signature = Signature("entities", (len(tags),))
-                return Model(Adapted(model, token_logits), name, commit, takes, signature, tags)
+                return Model(name, commit, takes, signature, tags, module=Adapted(model, token_logits))
             takes = processors.allowing_pairs(takes, tokenizer) if classifies else takes
         count = _output_count(model) if classifies else 0
         task = parts.task_of(count, config.problem_type) if count else "embedding" if bare else "classes"
-        return Model(
-            Adapted(model), name, commit, takes, Signature(task), from_transformers.classes(config, count)
-        )
+        classes = from_transformers.classes(config, count)
+        return Model(name, commit, takes, Signature(task), classes, module=Adapted(model))
 
     def _embedder(self, pipeline: Any, body: Any, name: str) -> Model:
         from lissom.models import processors
@@ -213,7 +213,7 @@ class Loader:
         module, text = sentence.converted(
             pipeline, body, processors.tokenizer_of((), self.tokenizer), self.prompt
         )
-        return Model(Adapted(module), name, None, text, Signature("embedding"))
+        return Model(name, None, text, Signature("embedding"), module=Adapted(module))
 
     def _following(self, pipeline: Any, found: Model, classifier: Any) -> Model:
         from lissom.models import processors

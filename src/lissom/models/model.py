@@ -1,7 +1,6 @@
 """The one wrapper of a model, whatever it came from and whatever it is for."""
 
-import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,38 +10,14 @@ from torch import Tensor, nn
 from lissom.data.batch import Batch
 from lissom.data.images import ImagePreprocessing
 from lissom.data.labels import Classes
-from lissom.data.pool import Preprocessing
-from lissom.data.tensors import UNSTATED
 from lissom.data.texts import TextPreprocessing
-from lissom.errors import LissomError, ModelError, OptionError, first_line
-from lissom.metrics.novelty import Detector
+from lissom.errors import LissomError, ModelError, first_line
 from lissom.models.anatomy import Anatomy, of_encoder
 from lissom.models.families import parts
 from lissom.models.families.bert import SentenceModel
 from lissom.models.families.decoder import Decoder
+from lissom.models.interface import Interface, Signature
 from lissom.nn import Encoder, EncoderSpec
-from lissom.results import Task
-
-
-@dataclass(frozen=True)
-class Signature:
-    """What a model gives for one input."""
-
-    task: Task = "classes"
-    shape: tuple[int, ...] = ()  # empty until the model has been run
-
-    @classmethod
-    def of(cls, spec: EncoderSpec) -> Signature:
-        shape = (math.prod(spec.head.grid), spec.width) if spec.head.task == "tokens" else (spec.outputs,)
-        return cls(spec.head.task, shape)
-
-    def giving(self, outputs: Tensor) -> Signature:
-        """With the shape of these `outputs` (B, ...); of a token classifier's, that for one token."""
-        return replace(self, shape=tuple(outputs.shape[1 + (self.task == "entities") :]))
-
-    @property
-    def named_outputs(self) -> int:
-        return 0 if self.task in ("embedding", "tokens") else self.shape[-1]
 
 
 @dataclass(frozen=True)
@@ -53,26 +28,17 @@ class Stage:
     threshold: float | None = None  # None for the last
 
 
-@dataclass(frozen=True)
-class Model:
+@dataclass(frozen=True, kw_only=True)
+class Model(Interface):
     """A module with its preprocessing, task and labels; and an anatomy, if its family has a table."""
 
     module: nn.Module  # takes a batch's tensors by name, and gives one tensor. Of a cascade, the last stage.
-    name: str
-    revision: str | None = None
-    preprocessing: Preprocessing = UNSTATED
-    signature: Signature = Signature()
-    classes: Classes = field(default_factory=lambda: Classes.named(()))  # none for an embedder
     anatomy: Anatomy | None = None
-    decoder: Decoder | None = (
-        None  # the anatomy of a language model, whose module stops at its last hidden state
-    )
+    # The anatomy of a language model, whose module stops at its last hidden state.
+    decoder: Decoder | None = None
     tokenizer: Any = None  # a language model's own
     earlier: tuple[Stage, ...] = ()  # of a cascade
-    detector: Detector | None = None  # of inputs that are unlike those that it was specialised to
-    uncut: EncoderSpec | None = None  # what a slimmed encoder was made from
     notes: tuple[str, ...] = ()  # choices that the loader made, which the user should know of
-    sigmoid: bool = False  # whether `predict` gives the sigmoid of its outputs, as a cross-encoder may
 
     def with_anatomy(self, anatomy: Anatomy) -> Model:
         return replace(self, module=anatomy.module, anatomy=anatomy, signature=Signature.of(anatomy.spec))
@@ -91,45 +57,21 @@ class Model:
         classes = self.classes if len(self.classes) == count else Classes.named(map(str, range(count)))
         return replace(self, signature=signature, classes=classes)
 
-    def prompted(self, prompt: str) -> TextPreprocessing:
-        """Its preprocessing with another prompt: the name of one of its own, or the text itself."""
-        if not isinstance(takes := self.preprocessing, TextPreprocessing):
-            raise OptionError("--prompt does not apply to a model of photos; drop it")
-        if prompt and self.task == "entities":
-            raise OptionError("--prompt does not apply to a token classifier; drop it")
-        own = takes.overridden(prompt)
-        if self.anatomy and self.anatomy.spec.head.skip and own.prompt != takes.prompt:
-            raise OptionError(
-                "this model leaves its own prompt out of the pooling; slim it again with this --prompt"
-            )
-        return own
-
-    def for_pairs(self) -> Model:
-        """As it is when all of its inputs are pairs of texts."""
-        assert isinstance(self.preprocessing, TextPreprocessing)
-        return replace(self, preprocessing=replace(self.preprocessing, pairs="expected"))
-
-    def ranks(self, queries: np.ndarray | None) -> bool:
-        """Whether its outputs order the candidates of these `queries` (N,), by having several for most."""
-        is_score = self.task == "regression" and self.signature.shape == (1,)
-        return is_score and queries is not None and len(queries) >= 2 * len(set(queries))
+    @property
+    def spec(self) -> EncoderSpec | None:
+        return self.anatomy.spec if self.anatomy else None
 
     @property
-    def task(self) -> Task:
-        return self.signature.task
+    def is_cascade(self) -> bool:
+        return bool(self.earlier)
 
     @property
-    def is_text(self) -> bool:
-        return isinstance(self.preprocessing, TextPreprocessing)
+    def int8_stages(self) -> list[bool]:
+        return [isinstance(one.module, Encoder) and bool(one.module.spec.int8) for one in self.stages]
 
     @property
     def stages(self) -> tuple[Stage, ...]:
         return *self.earlier, Stage(self.module)
-
-    @property
-    def is_adaptive(self) -> bool:
-        """Whether some inputs take longer than others of their size."""
-        return bool(self.earlier or (self.anatomy and self.anatomy.spec.gates))
 
     @property
     def root(self) -> nn.Module:

@@ -20,7 +20,7 @@ from lissom.models.families import parts
 from lissom.models.families.bert import SentenceModel
 from lissom.models.hub import CONFIG_FILE, MODULES_FILE, SENTENCE_SETTINGS, TRANSFORMER_SETTINGS
 from lissom.nn import DenseSpec, HeadSpec
-from lissom.nn.spec import Pool
+from lissom.spec import Pool
 
 _POOLS: dict[str, Pool] = {
     "cls": "class",

@@ -3,7 +3,7 @@
 from lissom.nn.encoder import Encoder
 from lissom.nn.int8 import Int8Linear
 from lissom.nn.patch_merging import PatchMerging
-from lissom.nn.spec import DenseSpec, EncoderSpec, GateSpec, HeadSpec, LayerSpec, PatchSpec, WordSpec
+from lissom.spec import DenseSpec, EncoderSpec, GateSpec, HeadSpec, LayerSpec, PatchSpec, WordSpec
 
 __all__ = [
     "DenseSpec",

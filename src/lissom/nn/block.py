@@ -13,7 +13,7 @@ from lissom.nn.activations import ACTIVATIONS
 from lissom.nn.attending import attend, logits, rotated
 from lissom.nn.norms import norm_of
 from lissom.nn.patch_merging import PatchMerging
-from lissom.nn.spec import EncoderSpec, WordSpec
+from lissom.spec import EncoderSpec, WordSpec
 
 # Of a query, the tokens whose attention ranks a document's.
 _QUERY_TOKENS = 24

@@ -12,8 +12,8 @@ from lissom.nn.gates.policy import Policy
 from lissom.nn.gates.skipping import Exact, Masking, Packed, Visit, through_gates
 from lissom.nn.heads import Head, Readout
 from lissom.nn.int8 import Int8Linear
-from lissom.nn.spec import EncoderSpec, PatchSpec, WordSpec
 from lissom.nn.stems import PatchStem, WordStem
+from lissom.spec import EncoderSpec, PatchSpec, WordSpec
 
 
 class Encoder(nn.Module):
@@ -72,7 +72,9 @@ class Encoder(nn.Module):
 
     @property
     def parameter_count(self) -> int:
-        return sum(parameter.numel() for parameter in self.dequantised().parameters())
+        layers = (cast(Int8Linear, self.get_submodule(name)) for name in self.spec.int8)
+        int8 = sum(layer.weight.numel() + layer.bias.numel() for layer in layers)
+        return int8 + sum(parameter.numel() for parameter in self.parameters())
 
     def features(self, *inputs: Tensor, **named: Tensor) -> Tensor:
         """What the head reads: (B, features)."""

@@ -9,7 +9,7 @@ from lissom.nn import packing, tokens
 from lissom.nn.activations import ACTIVATIONS
 from lissom.nn.block import Layout
 from lissom.nn.norms import norm_of
-from lissom.nn.spec import EncoderSpec, HeadSpec, Pool
+from lissom.spec import EncoderSpec, HeadSpec, Pool
 
 
 def pool(kind: Pool, x: Tensor, weights: Tensor, positions: Tensor | None = None) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lissom.nn.spec import EncoderSpec
+from lissom.spec import EncoderSpec
 
 
 class RmsNorm(nn.Module):

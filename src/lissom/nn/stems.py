@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from lissom.nn.block import Layout
 from lissom.nn.norms import norm_of
 from lissom.nn.packing import packing_of
-from lissom.nn.spec import EncoderSpec, PatchSpec, WordSpec
+from lissom.spec import EncoderSpec, PatchSpec, WordSpec
 
 
 class PatchStem(nn.Module):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lissom.nn.gates.skipping import Visit
-from lissom.nn.spec import EncoderSpec, PatchSpec
+from lissom.spec import EncoderSpec, PatchSpec
 
 
 class Use(NamedTuple):

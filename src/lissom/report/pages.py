@@ -15,8 +15,6 @@ from lissom.results import DistillSummary, EncoderSummary, Summary
 
 MAX_CHANGES_SHOWN = 60
 MAX_CLASSES_SHOWN = 200
-# By this a later run knows a report beside a folder as its own to replace.
-EXAMPLES_MARK = "lissom report with examples"
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("lissom.report"),
@@ -53,7 +51,7 @@ def summary_page(summary: Summary, examples: Pictures | None) -> str:
         "summary": summary,
         "headline": text.headline(summary),
         "examples": examples,
-        "mark": EXAMPLES_MARK,
+        "mark": text.EXAMPLES_MARK,
     }
     if isinstance(summary, DistillSummary):
         return render(

@@ -1,8 +1,10 @@
 """Results for a terminal or a spreadsheet, where a user's text must stay text."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from lissom.results import (
     Contender,
@@ -20,6 +22,8 @@ from lissom.results import (
 if TYPE_CHECKING:
     import pandas as pd
 
+# By this a later run knows a report beside a folder as its own to replace.
+EXAMPLES_MARK = "lissom report with examples"
 _MEANINGS: dict[Measure, tuple[str, str]] = {
     "agreement": ("Agreement", "% of answers unchanged"),
     "equal label sets": ("Agreement", "% of label sets unchanged"),
@@ -30,6 +34,8 @@ _MEANINGS: dict[Measure, tuple[str, str]] = {
     "same entities": ("Entities", " F1 against the original's"),
     "recall": ("Recall at 10", "% for new queries against the original's vectors"),
 }
+# A negative number, which may be an id, runs nothing.
+_FORMULA = re.compile(r"(?!-[0-9.]+\Z)[=+\-@\t\r]")
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -38,15 +44,26 @@ def printable(text: object) -> str:
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
 
+def _mapped(table: pd.DataFrame, change: Callable[[Any], Any]) -> pd.DataFrame:
+    # `map` would turn a column of long whole numbers with a gap into floats.
+    changed = table.copy()
+    for place, (_, column) in enumerate(table.items()):
+        if column.dtype.kind == "O":
+            changed.isetitem(place, np.fromiter(map(change, column), object, len(column)))
+    return changed.rename(columns=change)
+
+
 def for_terminal(table: pd.DataFrame) -> pd.DataFrame:
-    return table.map(lambda cell: printable(cell) if isinstance(cell, str) else cell)
+    return _mapped(table, lambda cell: printable(cell) if isinstance(cell, str) else cell)
 
 
 def for_spreadsheet(table: pd.DataFrame) -> pd.DataFrame:
-    """With an apostrophe before any text that would run as a formula."""
-    return table.map(
-        lambda cell: f"'{cell}" if isinstance(cell, str) and cell[:1] in tuple("=+-@\t\r") else cell
-    )
+    """With an apostrophe before any text that would run as a formula, in a cell or a heading."""
+
+    def safe(cell: object) -> object:
+        return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+    return _mapped(table, safe)
 
 
 def interval(estimate: Estimate) -> str:
@@ -112,6 +129,7 @@ def _encoder_headline(summary: EncoderSummary) -> list[tuple[str, str]]:
         ("Time", f"{speed.slimmed.ms:.3g} ms an input on {speed.slimmed.runtime}, {workload}"),
         ("Speed-up", f"{speed.over_pytorch:.1f}x the original in PyTorch fp32 ({speed.original.ms:.3g} ms)"),
         ("", f"{speed.over_same_runtime:.1f}x the original on {same.runtime} ({same.ms:.3g} ms)"),
+        *(("Exported", f"{own.ms:.3g} ms an input on {own.runtime}") for own in [speed.exported] if own),
         *_adaptation(summary),
         *_unfamiliar(summary),
         *(("Student", credit) for credit in summary.students),

@@ -36,6 +36,11 @@ def check_writable(target: Path) -> None:
         pass
 
 
+def files_in(folder: Path) -> list[str]:
+    """Its files and folders, at any depth, as paths from it. Links are not followed."""
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*"))
+
+
 def check_replaceable(target: Path, own_files: OwnFiles) -> None:
     """Refuses a place where writing would destroy anything but an earlier result of the same kind."""
     check_writable(target)
@@ -45,7 +50,16 @@ def check_replaceable(target: Path, own_files: OwnFiles) -> None:
         raise OutputError(f"{target} is a file; give a folder for the output")
     if target.resolve() == Path.cwd() or target.is_mount():
         raise OutputError(f"{target} is the working folder or a mount point; give a new folder inside it")
-    if foreign := sorted({path.name for path in target.iterdir()} - _LITTER - set(own_files(target))):
+    own = set(own_files(target))
+    # Another's folder may be huge, so only those of an earlier result are entered.
+    entered = [target, *(target / name for name in own if (target / name).is_dir())]
+    held = {
+        path.relative_to(target).as_posix()
+        for one in entered
+        for path in one.iterdir()
+        if path.name not in _LITTER
+    }
+    if foreign := sorted(held - own):
         raise OutputError(
             f"{target} holds {some(foreign, 3)}, which lissom did not write for such a result; "
             "give another folder"
@@ -75,7 +89,7 @@ def new_folder(target: Path, own_files: OwnFiles) -> Iterator[Path]:
     with _scratch(target, target.parent) as scratch:
         (folder := scratch / "new").mkdir()
         yield folder
-        for file in folder.iterdir():
+        for file in filter(Path.is_file, folder.rglob("*")):
             _flush(file)
         try:
             folder.rename(target)

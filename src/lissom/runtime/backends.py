@@ -1,28 +1,26 @@
-"""One model, started on PyTorch, ONNX Runtime or OpenVINO."""
+"""One model, started on ONNX Runtime, OpenVINO or PyTorch."""
 
-import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from importlib.util import find_spec
-from typing import Literal, cast
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
-from lissom.data.batch import Batch, concatenated
+from lissom.data.batch import AnyBatch, as_arrays, concatenated, is_tensor
 from lissom.data.pool import Pool
-from lissom.nn.encoder import Encoder, Headless, WithHidden
-from lissom.runtime import cuda, limits, onnx_runtime, openvino, pieces
-from lissom.runtime.export import to_onnx
-from lissom.runtime.graph import Graph, with_hidden
+from lissom.runtime import limits, onnx_runtime, openvino
 from lissom.runtime.guarded import Guarded, Runner
-from lissom.runtime.workload import Workload, has_fast_bf16, torch_threads
+from lissom.runtime.onnx_graph import OnnxGraph
+from lissom.runtime.workload import Backend, Workload, has_fast_bf16
+from lissom.spec import EncoderSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _TITLES = {"openvino": "OpenVINO", "onnxruntime": "ONNX Runtime", "pytorch": "PyTorch"}
 
 
@@ -30,7 +28,7 @@ _TITLES = {"openvino": "OpenVINO", "onnxruntime": "ONNX Runtime", "pytorch": "Py
 class Runtime:
     """A back end, and the precision of all that is not int8."""
 
-    backend: Literal["openvino", "onnxruntime", "pytorch"]
+    backend: Backend
     precision: Precision
     split: bool = False  # whether the cores each take their own share of a batch
     launch: Literal["eager", "CUDA graph", "compiled CUDA graph"] = "eager"
@@ -49,72 +47,72 @@ PYTORCH = Runtime("pytorch", "fp32")
 ONNX_RUNTIME = Runtime("onnxruntime", "fp32")
 
 
-def precision_name(dtype: torch.dtype) -> str:
-    return next(name for name, own in DTYPES.items() if own == dtype)
-
-
 def available(workload: Workload, compiling: bool = False) -> list[Runtime]:
-    """The runtimes that this machine has, at the precisions that its hardware speeds up.
+    """The runtimes that this machine has and the workload allows, at the precisions that are fast here.
 
     `compiling` takes ten seconds or more, so it is for a finished model, and one of fixed shapes.
     """
     runtimes, device = [], workload.device
-    if device == "cpu" and find_spec("openvino"):
+
+    def has(backend: Backend, package: str) -> bool:
+        return workload.runtime in (None, backend) and bool(find_spec(package))
+
+    if device == "cpu" and has("openvino", "openvino"):
         native = openvino.native_precisions()
         precisions: list[Precision] = ["bf16", "fp16", "fp32"]
         runtimes += [Runtime("openvino", name) for name in precisions if name.upper() in native]
         if workload.streams > 1:
             runtimes.insert(0, replace(runtimes[0], split=True))
-    if device == "cpu" and find_spec("onnxruntime"):
+    if device == "cpu" and has("onnxruntime", "onnxruntime"):
         runtimes.append(ONNX_RUNTIME)
+    if not has("pytorch", "torch"):
+        return runtimes
     halves = [Runtime("pytorch", "fp16")] * (device != "cpu")
-    halves += [Runtime("pytorch", "bf16")] * has_fast_bf16(device)
+    halves += [Runtime("pytorch", "bf16")] * (not runtimes and has_fast_bf16(device))
     if device != "cpu":
         runtimes += [replace(halves[0], launch="compiled CUDA graph")] * compiling
         runtimes += [replace(half, launch="CUDA graph") for half in halves]
     return [*runtimes, *halves, PYTORCH]
 
 
-def able_to_run(module: nn.Module, runtimes: Iterable[Runtime]) -> list[Runtime]:
-    """Those that run a saved module. PyTorch needs an encoder, and a CUDA graph one with no gates."""
-    if not isinstance(module, Encoder):
-        return [runtime for runtime in runtimes if runtime.backend != "pytorch"]
-    return [runtime for runtime in runtimes if runtime.launch == "eager" or not module.spec.gates]
-
-
-class Program:
-    """A module and its ONNX graph, which is exported when first needed.
+class Startable:
+    """A graph that the back ends can start; and for PyTorch, its module.
 
     If `hidden`, its runners give the input of its last linear layer after its outputs.
     """
 
-    def __init__(
-        self, module: nn.Module, example: Batch, onnx: bytes | None = None, hidden: bool = False
-    ) -> None:
-        self.module, self.example, self.hidden = module, example, hidden
-        if onnx := onnx or (module.onnx if isinstance(module, Graph) else None):
-            self.onnx = onnx
+    example: AnyBatch
+    spec: EncoderSpec | None  # if it is an encoder
+    hidden = False
 
-    @cached_property
-    def onnx(self) -> bytes:
-        return self.exported()
+    @property
+    def onnx(self) -> OnnxGraph:
+        raise NotImplementedError
 
-    def exported(self, folded: bool = True) -> bytes:
-        """Unless its constants are `folded`, the graph's weights are the module's, under their names."""
-        example = {name: x[:2].cpu() for name, x in self.example.items()}
-        return to_onnx(_placed(self.module, "cpu", torch.float32), example, folded)
+    @property
+    def pieces(self) -> Sequence[OnnxGraph]:
+        """Those that OpenVINO runs in the graph's place, if it has token gates."""
+        raise NotImplementedError
 
-    def _last(self, graph: bytes) -> bytes:
-        return with_hidden(graph) if self.hidden else graph
+    @property
+    def module(self) -> nn.Module:
+        raise NotImplementedError
 
-    @cached_property
-    def _pieces(self) -> list[bytes]:
-        return pieces.graphs_of(
-            cast(Encoder, _placed(cast(Encoder, self.module), "cpu", torch.float32)), self.example
-        )
+    @property
+    def runs_in_pytorch(self) -> bool:
+        return self.spec is not None
+
+    def able_to_run(self, runtimes: Iterable[Runtime]) -> list[Runtime]:
+        """Those that run it once it is saved. A CUDA graph cannot have gates."""
+        if not self.runs_in_pytorch:
+            return [runtime for runtime in runtimes if runtime.backend != "pytorch"]
+        return [one for one in runtimes if one.launch == "eager" or not (self.spec and self.spec.gates)]
 
     def start(self, runtime: Runtime, workload: Workload) -> Runner:
         return Guarded(partial(self._runner, runtime, workload), runtime.title(), workload)
+
+    def _last(self, graph: OnnxGraph) -> OnnxGraph:
+        return graph.with_hidden() if self.hidden else graph
 
     def _runner(self, runtime: Runtime, workload: Workload) -> Runner:
         if runtime.backend == "openvino":
@@ -122,66 +120,26 @@ class Program:
                 workload = replace(workload, batch_size=limits.call_size(self.example, workload))
             streams = workload.streams if runtime.split else 1
             # Another's graph may have no positions to spare for padding.
-            step = 8 if isinstance(self.module, Encoder | Headless) else 1
-            *earlier, last = self._pieces if pieces.suits(self.module) else [self.onnx]
+            step = 8 if self.spec else 1
+            *earlier, last = self.pieces or [self.onnx]
             sessions = [
                 openvino.Session(
                     graph, runtime.precision, workload.batch_size, workload.threads, streams, step
                 )
                 for graph in (*earlier, self._last(last))
             ]
-            return lambda batch: torch.from_numpy(pieces.run(sessions, _arrays(batch)))
-        if runtime.backend == "onnxruntime":
+            return lambda batch: openvino.through_pieces(sessions, as_arrays(batch))
+        if runtime.backend == "onnxruntime" or (self.hidden and not self.spec):
             session = onnx_runtime.Session(self._last(self.onnx), workload.threads)
-            return lambda batch: torch.from_numpy(session(_arrays(batch))[0])
-        # PyTorch has no int8 kernels worth using here, so it runs the same weights in float.
-        module = self.module.dequantised() if isinstance(self.module, Encoder) else self.module
-        if self.hidden:
-            if not isinstance(module, Encoder):
-                return _eager(Graph(self._last(self.onnx)), workload, "fp32")
-            module = WithHidden(module.spec, module.state_dict())
-        if runtime.launch == "eager" or (isinstance(module, Encoder) and module.spec.gates):
-            return _eager(module, workload, runtime.precision)
-        module = _placed(module, workload.device, DTYPES[runtime.precision])
-        return cuda.Session(module, workload, runtime.compiles)
+            return lambda batch: session(as_arrays(batch))[0]
+        from lissom.runtime import in_pytorch
+
+        return in_pytorch.started(self.module, runtime, workload, self.hidden)
 
 
-def _placed(module: nn.Module, device: str, dtype: torch.dtype) -> nn.Module:
-    weight = next(module.parameters(), None)
-    if weight is None or (weight.device, weight.dtype) == (torch.empty(0, device=device).device, dtype):
-        return module
-    return copy.deepcopy(module).to(device, dtype)
-
-
-def pytorch(module: nn.Module, workload: Workload, precision: Precision = "fp32") -> Runner:
-    """Any module, as it is."""
-    title = Runtime("pytorch", precision).title()
-    return Guarded(partial(_eager, module, workload, precision), title, workload)
-
-
-def _eager(module: nn.Module, workload: Workload, precision: Precision) -> Runner:
-    dtype = DTYPES[precision]
-    module = _placed(module, workload.device, dtype)
-
-    def run(batch: Batch) -> Tensor:
-        with torch.no_grad(), torch_threads(workload.threads):
-            placed = {
-                name: x.to(workload.device, dtype if x.is_floating_point() else None)
-                for name, x in batch.items()
-            }
-            return module(**placed).float()
-
-    return run
-
-
-def _arrays(batch: Batch) -> dict[str, np.ndarray]:
-    tensors = {name: x.float() if x.is_floating_point() else x for name, x in batch.items()}
-    return {name: np.ascontiguousarray(x.numpy(force=True)) for name, x in tensors.items()}
-
-
-def run_all(runner: Runner, batches: Iterable[Batch]) -> Tensor:
+def run_all(runner: Runner, batches: Iterable[AnyBatch]) -> Any:
     """The outputs (N, outputs) for every batch, on the CPU."""
-    return concatenated([runner(batch).cpu() for batch in batches])
+    return concatenated([own.cpu() if is_tensor(own) else own for own in map(runner, batches)])
 
 
 def run_pool(runner: Runner, pool: Pool, size: int) -> Tensor:

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from lissom.data.batch import Batch, at_length, lengths_of, rows_of
+from lissom.data.batch import AnyBatch, as_array, at_length, lengths_of, like, rows_of, zeros_like
 from lissom.metrics import novelty
 from lissom.metrics.margins import margin
-from lissom.models.model import Signature
+from lissom.models.interface import Signature
 from lissom.results import Task
 from lissom.runtime.backends import Runner
 from lissom.runtime.workload import Workload
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 DECIDING: tuple[Task, ...] = ("classes", "multi-label", "entities")
 
@@ -27,7 +28,7 @@ def later_workload(workload: Workload) -> Workload:
 
 
 class Routed(NamedTuple):
-    outputs: Tensor  # (B, ...)
+    outputs: Any  # (B, ...) as the runners give them
     stages: np.ndarray  # (B,) the one that gave each
     unfamiliar: np.ndarray  # (B,)
     reached: np.ndarray  # (stages, B) whether each ran on each input
@@ -46,31 +47,31 @@ class Cascade:
     detector: novelty.Detector | None = None
     effort: float = 1  # what the thresholds are multiplied by
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: AnyBatch) -> Any:
         return self.routed(batch).outputs
 
-    def routed(self, batch: Batch) -> Routed:
+    def routed(self, batch: AnyBatch) -> Routed:
         routed = self.route(lengths_of(batch), lambda runner, rows: runner(rows_of(batch, rows)))
         if self.signature.task == "entities":
             return routed._replace(outputs=at_length(routed.outputs, batch["input_ids"].shape[1]))
         return routed
 
-    def route(self, lengths: np.ndarray, run: Callable[[Runner, np.ndarray], Tensor]) -> Routed:
+    def route(self, lengths: np.ndarray, run: Callable[[Runner, np.ndarray], Any]) -> Routed:
         """For inputs of these `lengths` (B,). `run` gives a runner's outputs for some of their rows."""
         (task, shape), last = (self.signature.task, self.signature.shape), len(self.runners) - 1
         unfamiliar = self.detector.has_odd_length(lengths) if self.detector else np.zeros(len(lengths), bool)
         stages, reached = last * unfamiliar, np.zeros((last + 1, len(lengths)), bool)
-        outputs: Tensor | None = None
+        outputs: Any = None
         for stage, runner in enumerate(self.runners):
             if not len(rows := np.flatnonzero(stages == stage)):
                 continue
             own, reached[stage, rows] = run(runner, rows), True
             if self.detector and not stage:
-                features = novelty.parted(task, shape[-1], own.numpy(force=True))[1]
+                features = novelty.parted(task, shape[-1], as_array(own))[1]
                 unfamiliar[rows] |= self.detector.is_far(features)
-                own = own[..., : shape[-1]].contiguous()
+                own = own[..., : shape[-1]] + 0  # a copy, without the features
             if stage < last and self.thresholds[stage]:
-                stages[rows] += margin(task, own).numpy(force=True) < self.effort * self.thresholds[stage]
+                stages[rows] += margin(task, as_array(own)) < self.effort * self.thresholds[stage]
             stages[unfamiliar] = last
             if task == "entities":
                 # Padding may come first, so the longest text does not say how many places there are.
@@ -79,8 +80,8 @@ class Cascade:
             if len(rows) == len(lengths):
                 outputs = own
             else:
-                outputs = own.new_empty(len(lengths), *own.shape[1:]) if outputs is None else outputs
-                outputs[torch.from_numpy(rows)] = own.to(outputs.device)
+                outputs = zeros_like(own, len(lengths), *own.shape[1:]) if outputs is None else outputs
+                outputs[rows] = like(own, outputs)
         assert outputs is not None
         return Routed(outputs, stages, unfamiliar, reached)
 
@@ -94,6 +95,8 @@ def composed(
     """
     answers = (given := given or outputs)[-1]
     for own, rows, threshold in reversed([*zip(outputs, given, thresholds, strict=False)]):
-        shape = (-1, *[1] * (own.ndim - 1))
-        answers = torch.where(margin(task, own).view(shape) < threshold, answers, rows) if threshold else rows
+        unsure = (
+            margin(task, as_array(own)).reshape(-1, *[1] * (own.ndim - 1)) < threshold if threshold else None
+        )
+        answers = rows if unsure is None else answers.where(like(unsure, rows), rows)
     return answers

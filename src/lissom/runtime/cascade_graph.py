@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 
 from lissom.metrics.novelty import Detector, has_hidden_features
 from lissom.results import Task
-from lissom.runtime.graph import hidden_nodes
+from lissom.runtime.onnx_graph import OnnxGraph, hidden_nodes
 
 _MARGINS = {
     "classes": """
@@ -91,7 +91,7 @@ _DETECTOR = """
     }}"""
 
 
-def _prefix(stage: int) -> str:
+def prefix_of(stage: int) -> str:
     return f"stage{stage}/"
 
 
@@ -127,35 +127,35 @@ def _add_detector(main: Any, detector: Detector, task: Task) -> None:
 
 
 def joined(
-    graphs: Sequence[bytes], thresholds: Sequence[float], task: Task, detector: Detector | None = None
-) -> bytes:
+    graphs: Sequence[OnnxGraph], thresholds: Sequence[float], task: Task, detector: Detector | None = None
+) -> OnnxGraph:
     """Each later stage is inside an If, and gets only the rows that the one before was unsure of.
 
     The last also gets those that the `detector` finds unfamiliar.
     """
-    whole, *later = models = [onnx.load_from_string(graph) for graph in graphs]
+    whole, *later = models = [graph.model() for graph in graphs]
     for stage, model in enumerate(models):
-        _rename(model.graph, _prefix(stage).__add__)
+        _rename(model.graph, prefix_of(stage).__add__)
     main, names = whole.graph, [port.name for port in whole.graph.input]
     for name in names:
-        main.node.insert(0, helper.make_node("Identity", [name], [_prefix(0) + name]))
+        main.node.insert(0, helper.make_node("Identity", [name], [prefix_of(0) + name]))
     if detector:
         _add_detector(main, detector, task)
     for name, value in (("all", True), ("none", False)):
         constant = helper.make_tensor("", onnx.TensorProto.BOOL, [], [value])
         main.node.append(helper.make_node("Constant", [], [name], value=constant))
-    logits, unsure = _prefix(0) + "output", "detector/familiar" if detector else "all"
+    logits, unsure = prefix_of(0) + "output", "detector/familiar" if detector else "all"
     for stage, (model, threshold) in enumerate(zip(later, thresholds, strict=True), 1):
         close = "close = Not(open)"
         if task in _MARGINS:
             close = _CLOSE.format(threshold=threshold, gaps=_MARGINS[task])
         text = _STEP.format(close=close, axes="B, P, D" if task in _POOLED else "B, C")
         sent = "detector/unfamiliar" if detector and stage == len(later) else "none"
-        outside = {"logits": logits, "open": unsure, "sent": sent, "later": _prefix(stage) + "output"}
+        outside = {"logits": logits, "open": unsure, "sent": sent, "later": prefix_of(stage) + "output"}
         step = _parsed(text, f"step{stage}/", outside)
         branch = step.node[-1].attribute[0].g
         gathers = [
-            helper.make_node("GatherND", [name, f"step{stage}/rows"], [_prefix(stage) + name])
+            helper.make_node("GatherND", [name, f"step{stage}/rows"], [prefix_of(stage) + name])
             for name in names
         ]
         scatter = branch.node.pop()
@@ -165,12 +165,15 @@ def joined(
         logits, unsure = f"step{stage}/output", f"step{stage}/unsure"
     main.node.append(helper.make_node("Identity", [logits], ["output"]))
     main.output[0].name = "output"
-    return whole.SerializeToString()
+    weights = {
+        prefix_of(at) + name: x for at, graph in enumerate(graphs) for name, x in graph.weights.items()
+    }
+    return OnnxGraph(whole.SerializeToString(), weights)
 
 
-def parted(graph: bytes) -> list[bytes]:
+def parted(graph: OnnxGraph) -> list[OnnxGraph]:
     """The graphs that `joined` was given."""
-    whole = onnx.load_from_string(graph)
+    whole = graph.model()
     main, graphs = whole.graph, []
     branches = [
         node.attribute[0].g
@@ -178,14 +181,12 @@ def parted(graph: bytes) -> list[bytes]:
         if node.op_type == "If" and node.output[0].startswith("step")
     ]
     for stage, holder in enumerate((main, *branches)):
-        prefix = _prefix(stage)
+        prefix = prefix_of(stage)
         nodes = [node for node in holder.node if node.name.startswith(prefix)]
         weights = [tensor for tensor in holder.initializer if tensor.name.startswith(prefix)]
         own = helper.make_graph(nodes, prefix, main.input, main.output, weights)
         _rename(own, lambda name, prefix=prefix: name.removeprefix(prefix))
-        graphs.append(
-            helper.make_model(
-                own, opset_imports=whole.opset_import, ir_version=whole.ir_version
-            ).SerializeToString()
-        )
+        model = helper.make_model(own, opset_imports=whole.opset_import, ir_version=whole.ir_version)
+        held = {name.removeprefix(prefix): x for name, x in graph.weights.items() if name.startswith(prefix)}
+        graphs.append(OnnxGraph(model.SerializeToString(), held))
     return graphs

@@ -5,12 +5,12 @@ from itertools import batched, islice
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
-from scipy import special
 
 from lissom.data.sources import Example
 from lissom.data.texts import TextPreprocessing, Window
 from lissom.errors import DataError, UnreadableError
-from lissom.metrics.entities import grouped
+from lissom.metrics.probabilities import softmax
+from lissom.metrics.spans import grouped
 
 # Few enough long ones to hold their tokens, and enough short ones to sort into even batches.
 _TEXTS_AT_ONCE = 256
@@ -54,7 +54,7 @@ def find(
                 continue
             (own, offsets), given = text, [*islice(answers, len(text[0]))]
             logits = np.concatenate([one.output[window.own] for window, one in zip(own, given, strict=True)])
-            scores = special.softmax(logits, 1).max(1) if len(logits) else logits
+            scores = softmax(logits).max(1) if len(logits) else logits
             entities = [
                 Entity(
                     start=int(offsets[a, 0]),

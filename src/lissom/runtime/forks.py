@@ -8,12 +8,11 @@ calls in progress finish, and ends every pool. Parent and child each start their
 import concurrent.futures.thread  # noqa: F401
 import ctypes
 import os
+import sys
 import threading
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Protocol
 from weakref import WeakSet
-
-import torch
 
 _OMP_PAUSE_SOFT = 1
 
@@ -51,9 +50,9 @@ def _before() -> None:
         held.enter_context(lock)
     for threaded in list(_threaded):
         threaded.release()
-    # PyTorch's pool, unless it was built without OpenMP 5.
-    with suppress(AttributeError):
-        ctypes.CDLL(torch._C.__file__).omp_pause_resource_all(_OMP_PAUSE_SOFT)
+    # PyTorch's pool, unless it was never imported, or was built without OpenMP 5.
+    with suppress(KeyError, AttributeError):
+        ctypes.CDLL(sys.modules["torch._C"].__file__).omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
 def _after() -> None:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lissom.metrics.novelty import TOKEN_FEATURES
 from lissom.nn.encoder import Encoder, Headless
 from lissom.runtime import onnx_runtime
+from lissom.runtime.onnx_graph import OnnxGraph
 
 
 class Graph(nn.Module):
@@ -19,7 +19,7 @@ class Graph(nn.Module):
     """
 
     def __init__(
-        self, onnx: bytes, int8: bool = False, source: nn.Module | None = None, multiply_adds: float = 0
+        self, onnx: OnnxGraph, int8: bool = False, source: nn.Module | None = None, multiply_adds: float = 0
     ) -> None:
         super().__init__()
         self.onnx, self.int8, self.source, self.multiply_adds = onnx, int8, source, multiply_adds
@@ -28,9 +28,7 @@ class Graph(nn.Module):
     def parameter_count(self) -> int:
         if self.source is not None:
             return parameter_count(self.source)
-        import onnx
-
-        return sum(math.prod(tensor.dims) for tensor in onnx.load_from_string(self.onnx).graph.initializer)
+        return sum(math.prod(tensor.dims) for tensor in self.onnx.model().graph.initializer)
 
     @cached_property
     def _session(self) -> onnx_runtime.Session:
@@ -42,33 +40,6 @@ class Graph(nn.Module):
     def forward(self, **inputs: Tensor) -> Tensor:
         outputs = self._session({name: x.numpy(force=True) for name, x in inputs.items()})
         return torch.from_numpy(outputs[0]).to(next(iter(inputs.values())).device)
-
-
-def hidden_nodes(graph: Any, name: str) -> list[Any]:
-    """Nodes that give this `name` to the input of a graph's last linear layer, or else to its output."""
-    from onnx import helper
-
-    by_token = len(graph.output[0].type.tensor_type.shape.dim) == 3
-    linears = (node for node in reversed(graph.node) if node.op_type == ("MatMul" if by_token else "Gemm"))
-    hidden = next((node.input[0] for node in linears), graph.output[0].name)
-    if not by_token:
-        return [helper.make_node("Identity", [hidden], [name])]
-    limits = {f"{name}/start": 0, f"{name}/end": TOKEN_FEATURES, f"{name}/axis": 2}
-    constants = (helper.make_node("Constant", [], [own], value_ints=[value]) for own, value in limits.items())
-    return [*constants, helper.make_node("Slice", [hidden, *limits], [name])]
-
-
-def with_hidden(graph: bytes) -> bytes:
-    """The same graph, whose outputs (B, ..., C) are followed by that tensor."""
-    import onnx
-
-    model = onnx.load_from_string(graph)
-    (port,), hidden, joined = model.graph.output, "last hidden", "output and hidden"
-    concat = onnx.helper.make_node("Concat", [port.name, hidden], [joined], axis=-1)
-    model.graph.node.extend([*hidden_nodes(model.graph, hidden), concat])
-    axes = ["batch", *[None] * (len(port.type.tensor_type.shape.dim) - 1)]
-    port.CopyFrom(onnx.helper.make_tensor_value_info(joined, onnx.TensorProto.FLOAT, axes))
-    return model.SerializeToString()
 
 
 def parameter_count(module: nn.Module) -> int:

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
-from lissom.data.batch import Batch, batch_size
+from lissom.data.batch import AnyBatch, batch_size, first_of
 from lissom.runtime.workload import Workload
 
 # On a CPU, padding included. Larger calls are no faster.
@@ -22,16 +23,16 @@ def most_rows(shape: Sequence[int], is_text: bool, workload: Workload) -> int:
     return even if even < streams else math.ceil(even / streams) * streams
 
 
-def most_rows_of(batch: Batch, workload: Workload) -> int:
-    return most_rows(next(iter(batch.values())).shape[1:], "input_ids" in batch, workload)
+def most_rows_of(batch: AnyBatch, workload: Workload) -> int:
+    return most_rows(first_of(batch).shape[1:], "input_ids" in batch, workload)
 
 
-def call_size(batch: Batch, workload: Workload) -> int:
+def call_size(batch: AnyBatch, workload: Workload) -> int:
     """The rows in one call, when a full batch of inputs like these is run."""
     return min(workload.batch_size, most_rows_of(batch, workload))
 
 
-def split(batch: Batch, rows: int) -> list[Batch]:
+def split(batch: AnyBatch, rows: int) -> list[Any]:
     """In order, each part with at most `rows`."""
     if (count := batch_size(batch)) <= rows:
         return [batch]

@@ -36,7 +36,12 @@ def _to_5(manifest: Json) -> Json:
     return _with_specs(manifest, lambda spec: {"norm_after": "vocabulary" in spec["stem"]}) | {"format": 5}
 
 
+def _to_6(manifest: Json) -> Json:
+    """6 only allows more: an export, a gated model's pieces, and any stage's weights as external data."""
+    return manifest | {"format": 6}
+
+
 def migrated(manifest: Json) -> Json:
-    for number, step in ((4, _to_4), (5, _to_5)):
+    for number, step in ((4, _to_4), (5, _to_5), (6, _to_6)):
         manifest = step(manifest) if manifest["format"] < number else manifest
     return manifest

@@ -3,18 +3,24 @@
 import sys
 import threading
 import traceback
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from queue import Empty, LifoQueue
 from typing import Any
 
 import numpy as np
+import onnx
 
+from lissom.data.batch import Arrays, at_length
 from lissom.runtime import forks
-
-Arrays = dict[str, np.ndarray]
+from lissom.runtime.onnx_graph import OnnxGraph, is_external
+from lissom.runtime.workload import usable_cores
 
 # With every bit set, a float is a NaN that no arithmetic makes.
 _UNWRITTEN = -1
+# A piece of a gated model is compiled for each multiple of this many tokens that it meets.
+_TOKEN_STEP = 8
 
 
 class _SharedCore:
@@ -22,14 +28,16 @@ class _SharedCore:
 
     def __init__(self) -> None:
         self._core: Any = None
+        self._lock = threading.Lock()
 
     def __call__(self) -> Any:
-        if self._core is None:
-            import openvino
+        with self._lock:
+            if self._core is None:
+                import openvino
 
-            forks.release_first(self)
-            self._core = openvino.Core()
-        return self._core
+                forks.release_first(self)
+                self._core = openvino.Core()
+            return self._core
 
     def release(self) -> None:
         if self._core is not None:
@@ -66,10 +74,26 @@ def _written(request: Any, rows: int) -> list[np.ndarray]:
     return outputs
 
 
-def _at_length(output: np.ndarray, length: int) -> np.ndarray:
-    if not length or output.ndim != 3:
-        return output
-    return np.pad(output[:, :length], [(0, 0), (0, max(length - output.shape[1], 0)), (0, 0)])
+def _read(graph: OnnxGraph) -> Any:
+    """An `openvino.Model` that shares the graph's weights. They are read as inputs, then made constant."""
+    import openvino
+
+    proto = graph.model()
+    kept, apart = list[Any](), list[Any]()
+    for tensor in proto.graph.initializer:
+        (apart if is_external(tensor) else kept).append(tensor)
+    proto.graph.input.extend(
+        onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims) for tensor in apart
+    )
+    del proto.graph.initializer[:]
+    proto.graph.initializer.extend(kept)
+    model = core().read_model(proto.SerializeToString())
+    for parameter in model.get_parameters():
+        if (weight := graph.weights.get(parameter.friendly_name)) is not None:
+            parameter.output(0).replace(openvino.op.Constant(weight, shared_memory=True).output(0))
+            model.remove_parameter(parameter)
+    model.validate_nodes_and_infer_types()
+    return model
 
 
 def _forget_locals(error: BaseException | None, callers: BaseException | None) -> None:
@@ -83,13 +107,57 @@ def _forget_locals(error: BaseException | None, callers: BaseException | None) -
 
 
 class Session:
-    """An OpenVINO session. With several `streams`, each runs its share of a batch on its own cores.
+    """A compiled graph runs one call at a time, so calls that overlap each get a `Replica(*settings)`."""
+
+    def __init__(self, *settings: Any) -> None:
+        self._settings, self._lock = settings, threading.Lock()
+        self._idle, self._spare = LifoQueue[Replica](), max(2, usable_cores())
+
+    def __call__(self, arrays: Arrays) -> list[np.ndarray]:
+        """Each of the graph's outputs."""
+        callers, replica = sys.exception(), self._taken()
+        try:
+            return replica(arrays)
+        except BaseException as error:
+            # A compiled graph that failed keeps some shapes of that call, and spoils later ones.
+            replica.release()
+            _forget_locals(error, callers)
+            raise
+        finally:
+            self._idle.put(replica)
+
+    def _taken(self) -> Replica:
+        with self._lock:
+            try:
+                return self._idle.get_nowait()
+            except Empty:
+                if self._spare:
+                    self._spare -= 1
+                    return Replica(*self._settings)
+        return self._idle.get()
+
+
+def through_pieces(sessions: Sequence[Session], arrays: Arrays) -> np.ndarray:
+    """Through a session for each piece of a gated model or, for any other, its only one."""
+    x, *more = sessions[0](arrays)
+    for session in sessions[1:]:
+        (sizes,) = more
+        # Tokens that have left have size 0, so they serve as padding.
+        most = np.count_nonzero(sizes, axis=1).max()
+        columns = np.argsort(sizes == 0, kind="stable")[:, : most + -most % _TOKEN_STEP]
+        rows = np.arange(len(x))[:, None]
+        x, *more = session({"x": x[rows, columns], "sizes": sizes[rows, columns]})
+    return x
+
+
+class Replica:
+    """A compiled graph. With several `streams`, each runs its share of a batch on its own cores.
 
     A slim model's operations are too small to share well among threads, and streams need not wait.
     """
 
     def __init__(
-        self, graph: bytes, precision: str, batch_size: int, threads: int, streams: int, length_step: int = 1
+        self, graph: OnnxGraph, precision: str, batch_size: int, threads: int, streams: int, length_step: int
     ) -> None:
         self._length_step = length_step
         self._graph, self._batch_size, self._streams = graph, batch_size, streams
@@ -101,20 +169,10 @@ class Session:
             "ENABLE_CPU_PINNING": False,
         }
         self._requests: dict[tuple[int, tuple[int, ...] | None], list[Any]] = {}
-        self._lock = threading.Lock()
         forks.release_first(self)
 
     def __call__(self, arrays: Arrays) -> list[np.ndarray]:
-        """Each of the graph's outputs."""
-        callers = sys.exception()
-        with self._lock:
-            try:
-                return self._texts(arrays) if "input_ids" in arrays else self._photos(arrays)
-            except BaseException as error:
-                # A compiled graph that failed keeps some shapes of that call, and spoils later ones.
-                self.release()
-                _forget_locals(error, callers)
-                raise
+        return self._texts(arrays) if "input_ids" in arrays else self._photos(arrays)
 
     def release(self) -> None:
         """Drops what was compiled, which the next call compiles again."""
@@ -164,7 +222,7 @@ class Session:
 
     def _compile(self, streams: int, shapes: dict[str, tuple[int, ...]]) -> None:
         """With no `shapes`, for inputs of any."""
-        model, shape = core().read_model(self._graph), next(iter(shapes.values()), None)
+        model, shape = _read(self._graph), next(iter(shapes.values()), None)
         if shapes:
             model.reshape({name: list(own) for name, own in shapes.items()})
 
@@ -197,4 +255,7 @@ class Session:
                     request.start_async(share, share_inputs=True)
         outputs = zip(*map(_written, requests, counts, strict=True), strict=True)
         # Joining copies them, even from one request.
-        return [np.concatenate([_at_length(part, length) for part in parts]) for parts in outputs]
+        return [
+            np.concatenate([at_length(part, length) if length and part.ndim == 3 else part for part in parts])
+            for parts in outputs
+        ]

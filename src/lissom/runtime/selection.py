@@ -7,9 +7,9 @@ import numpy as np
 
 from lissom.errors import ModelError, first_line
 from lissom.runtime import limits
-from lissom.runtime.backends import Program, Runner, Runtime
+from lissom.runtime.backends import Runner, Runtime, Startable
 from lissom.runtime.probe import Probe
-from lissom.runtime.timing import on_device, quick_time, time_in_turns
+from lissom.runtime.timing import affordable_turns, on_device, quick_time, time_in_turns
 from lissom.runtime.workload import Workload, return_free_memory
 
 # A runtime that first takes this many times the best time is not timed again.
@@ -33,12 +33,15 @@ class BackendSelection:
 
 
 def select_backend(
-    program: Program, runtimes: Sequence[Runtime], workload: Workload, probe: Probe
+    program: Startable, runtimes: Sequence[Runtime], workload: Workload, probe: Probe
 ) -> BackendSelection:
     """Starts each runtime, checks it against the probe, and times those that pass if there is a choice."""
     size = limits.call_size(probe.inputs, workload)
     result, batches = BackendSelection(), on_device(probe.batches(size), workload)
     for runtime in runtimes:
+        # On a CPU, PyTorch is slow to import, and hardly ever wins.
+        if runtime.backend == "pytorch" and any(one.backend != "pytorch" for one in result.runners):
+            continue
         return_free_memory()
         try:
             result.runners[runtime] = program.start(runtime, workload)
@@ -54,7 +57,7 @@ def select_backend(
             del result.runners[key]
     if len(result.runners) > 1:
         # Other work on the machine only ever adds time, so each gets its lower quartile.
-        times = time_in_turns(result.runners, batches, turns=5)
+        times = time_in_turns(result.runners, batches, affordable_turns(5, size * min(result.ms.values())))
         result.ms |= {runtime: float(np.percentile(own, 25)) for runtime, own in times.items()}
         result.runners = dict(sorted(result.runners.items(), key=lambda item: result.ms[item[0]]))
     return result

@@ -5,14 +5,12 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypedDict, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, cast
 
 import cloudpickle
 import numpy as np
-import torch
-from torch import Tensor
 
-from lissom.data.batch import Batch, batch_size
+from lissom.data.batch import Batch, batch_size, like
 from lissom.data.images import ImagePreprocessing
 from lissom.data.labels import Classes
 from lissom.data.pair_template import Pair
@@ -20,16 +18,22 @@ from lissom.data.pool import Preprocessing, windows
 from lissom.data.sources import Example, source_for
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import DataError, ModelError, OptionError, UnreadableError
-from lissom.models.model import Model
-from lissom.nn import Encoder, EncoderSpec
+from lissom.metrics.probabilities import sigmoid
+from lissom.models.interface import Interface
 from lissom.results import Task
-from lissom.runtime import fallback, folder, forks, limits
+from lissom.runtime import forks, limits
 from lissom.runtime.backends import Runner, Runtime, run_all
 from lissom.runtime.cascade import Cascade, Routed
 from lissom.runtime.entities import Entity, Found, find
-from lissom.runtime.graph import Graph, is_int8
-from lissom.runtime.stage_use import Decided, passages
+from lissom.runtime.guarded import Lazy
+from lissom.runtime.saved import SavedModel
 from lissom.runtime.workload import Workload
+from lissom.spec import EncoderSpec
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from lissom.runtime.stage_use import Decided
 
 # The batches of photos that a cascade reads before it answers, so that those passed on fill batches too.
 _GATHERED = 8
@@ -57,15 +61,14 @@ class ServedModel:
 
     def __init__(
         self,
-        source: Model,
+        source: Interface,
         runner: Runner,
         runtime: Runtime,
         workload: Workload,
-        saved: folder.Saved | None = None,  # what its folder held, which may be gone
         later_engines: tuple[Runtime, ...] = (),  # of the stages after the first
     ) -> None:
         self.source, self.runner, self.engine, self.workload = source, runner, runtime, workload
-        self.saved, self.later_engines = saved, later_engines
+        self.later_engines = later_engines
         # Of all that this object has answered.
         self.counts = Counter(inputs=0, escalated=0, unfamiliar=0)
         self._by_prompt: dict[str, Preprocessing] = {}
@@ -99,13 +102,13 @@ class ServedModel:
     def runtime(self) -> str:
         """Such as "OpenVINO int8+bf16". Each stage has its own."""
         int8 = dict.fromkeys((self.engine, *self.later_engines), False)
-        for engine, stage in zip((self.engine, *self.later_engines), self.source.stages, strict=False):
-            int8[engine] |= is_int8(stage.module)
+        for engine, own in zip((self.engine, *self.later_engines), self.source.int8_stages, strict=False):
+            int8[engine] |= own
         return ", ".join(engine.title(own) for engine, own in int8.items())
 
     @property
     def is_int8(self) -> bool:
-        return any(is_int8(stage.module) for stage in self.source.stages)
+        return any(self.source.int8_stages)
 
     @property
     def is_text(self) -> bool:
@@ -123,18 +126,18 @@ class ServedModel:
     @cached_property
     def uncut(self) -> EncoderSpec:
         """What a slimmed model's compute is counted against."""
-        module = self.source.module
-        if not (self.saved and (spec := self.source.uncut or (isinstance(module, Encoder) and module.spec))):
+        if not (isinstance(self.source, SavedModel) and (spec := self.source.uncut or self.source.spec)):
             raise ModelError(
                 f"{self.source.name} has no layers to report on; give an encoder that lissom slimmed"
             )
         return spec
 
     @cached_property
-    def stage_modules(self) -> list[Encoder | Graph | None]:
+    def stage_modules(self) -> list[nn.Module | None]:
         """Of a slimmed model, each in float; and None for any original that is not yet read."""
-        modules = (cast(Encoder | Graph, stage.module) for stage in self.source.stages)
-        return [*(one.dequantised() if isinstance(one, Encoder) else one for one in modules), None]
+        from lissom.runtime.graph import in_float
+
+        return [*(in_float(stage.module) for stage in cast(SavedModel, self.source).usual_stages), None]
 
     @cached_property
     def cascade(self) -> Cascade:
@@ -145,7 +148,7 @@ class ServedModel:
 
     def preload(self) -> None:
         """Starts the stage for unfamiliar inputs now, so that the first of them does not wait for it."""
-        if isinstance(last := self.cascade.runners[-1], fallback.Lazy):
+        if isinstance(last := self.cascade.runners[-1], Lazy):
             last.started()
 
     def _counted(self, routed: Routed) -> Routed:
@@ -156,9 +159,11 @@ class ServedModel:
         return routed
 
     def decide(self, batch: Batch) -> Decided:
+        from lissom.runtime.stage_use import Decided, passages
+
         routed, original = self.cascade.routed(batch), self.uncut
         used = passages(self.stage_modules, original, batch, routed.reached)
-        return Decided(routed.outputs.cpu(), torch.from_numpy(routed.stages), used)
+        return Decided(outputs := routed.outputs.cpu(), like(routed.stages, outputs), used)
 
     def examples_of(self, inputs: object, labels: bool = False) -> list[Example]:
         """For a model of text, a string is a text."""
@@ -170,11 +175,11 @@ class ServedModel:
     def __repr__(self) -> str:
         return f"<lissom model {self.source.name!r}: {self.task}, on {self.runtime}>"
 
-    def __call__(self, *tensors: Any, **named: Any) -> Tensor:
+    def __call__(self, *tensors: Any, **named: Any) -> Any:
         """The original model's tensors -> logits or embeddings (B, ...), on the device that they came from.
 
         They are `pixel_values` (B, C, height, width), or `input_ids`, `attention_mask` and any
-        `token_type_ids` (B, L).
+        `token_type_ids` (B, L). NumPy's arrays give an array.
         """
         try:
             batch = self.preprocessing.arguments(*tensors, **named)
@@ -183,12 +188,12 @@ class ServedModel:
             raise DataError(
                 f"the model takes the tensors {wanted} ({error}); predict() takes raw inputs"
             ) from error
-        device = next(iter(batch.values())).device
-        return (
-            self._counted(self.cascade.routed(batch)).outputs.to(device)
-            if batch_size(batch)
-            else torch.empty(0, *[0] * (self.task == "entities"), *self.output_shape, device=device)
-        )
+        given = tensors[0] if tensors else named.get("input_ids", named.get("pixel_values"))
+        if not batch_size(batch):
+            return like(
+                np.empty((0, *[0] * (self.task == "entities"), *self.output_shape), np.float32), given
+            )
+        return like(self._counted(self.cascade.routed(batch)).outputs, given)
 
     def predict(self, inputs: object, *, prompt: str | None = None) -> np.ndarray:
         """Paths, PIL images, strings, pairs or any other DATA -> outputs (N, ...), in the order given.
@@ -215,7 +220,7 @@ class ServedModel:
 
     def activated(self, outputs: np.ndarray) -> np.ndarray:
         """Through a cross-encoder's activation."""
-        return torch.from_numpy(outputs).sigmoid().numpy() if self.source.sigmoid else outputs
+        return sigmoid(outputs) if self.source.sigmoid else outputs
 
     def _prompted(self, prompt: str | None) -> Preprocessing:
         if prompt is None:
@@ -268,18 +273,18 @@ class ServedModel:
         if isinstance(preprocessing, ImagePreprocessing):
             # No more photos are held in memory than one call takes.
             size = min(size, limits.most_rows((preprocessing.channels, *preprocessing.size), False, workload))
-        gathered = _GATHERED if self.source.earlier and preprocessing.chunk == 1 else 1
+        gathered = _GATHERED if self.source.is_cascade and preprocessing.chunk == 1 else 1
 
-        def run(items: list[np.ndarray], runner: Runner, rows: np.ndarray) -> Tensor:
+        def run(items: list[np.ndarray], runner: Runner, rows: np.ndarray) -> np.ndarray:
             parts = (rows[start : start + size] for start in range(0, len(rows), size))
-            return run_all(runner, (preprocessing.collate([items[row] for row in part]) for part in parts))
+            return run_all(runner, (preprocessing.arrays([items[row] for row in part]) for part in parts))
 
         for window, batches in windows(examples, preprocessing, size * gathered, workload.threads):
             places = {row: place for place, row in enumerate(row for rows in batches for row in rows)}
             if items := [window[row] for row in places]:
                 lengths = np.minimum([*map(len, items)], getattr(preprocessing, "max_length", 0))
                 routed = self._counted(self.cascade.route(lengths, partial(run, items)))
-                outputs = routed.outputs.numpy()
+                outputs = routed.outputs
             for row, item in window.items():
                 if (place := places.get(row)) is None:
                     yield item

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lissom.data.batch import Batch
-from lissom.nn import Encoder, EncoderSpec
+from lissom.nn import EncoderSpec
 from lissom.nn.work import Use, layer_work, multiply_adds, relative_work
 from lissom.runtime.graph import Graph
 
@@ -41,7 +42,7 @@ class Decided:
 
 @torch.no_grad()
 def passages(
-    models: Sequence[Encoder | Graph | None], original: EncoderSpec, batch: Batch, reached: np.ndarray
+    models: Sequence[Any], original: EncoderSpec, batch: Batch, reached: np.ndarray
 ) -> list[Passage]:
     """`reached` is (stages, B). None stands for the `original`, and a graph counts as one layer.
 

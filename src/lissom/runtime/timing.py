@@ -1,13 +1,13 @@
 """Timing several models in turns, so that a machine's drift falls on all alike."""
 
 import time
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
-import torch
 
-from lissom.data.batch import Batch, batch_size, lengths_of, rows_of
+from lissom.data.batch import AnyBatch, Batch, as_array, as_tensors, batch_size, lengths_of, rows_of
 from lissom.data.pool import Pool
 from lissom.results import Timing
 from lissom.runtime.backends import Runner
@@ -15,18 +15,20 @@ from lissom.runtime.cascade import Cascade
 from lissom.runtime.workload import Workload
 
 MOST_TIMED = 512
-_TURN_SECONDS = 0.08
+_TURN_SECONDS, _RUNNER_SECONDS = 0.08, 2.5
 _MAX_CALLS_A_TURN = 8
 
 
-def _call(runner: Runner, batch: Batch) -> float:
+def _call(runner: Runner, batch: AnyBatch) -> float:
     start = time.perf_counter()
-    if (output := runner(batch)).is_cuda:
+    if getattr(output := runner(batch), "is_cuda", False):
+        import torch
+
         torch.cuda.synchronize(output.device)
     return time.perf_counter() - start
 
 
-def quick_time(runner: Runner, batch: Batch) -> float:
+def quick_time(runner: Runner, batch: AnyBatch) -> float:
     """Milliseconds an input, at the best of a few calls or of one long one, for a runner that is warm."""
     seconds = [_call(runner, batch)]
     while sum(seconds) < 3 * _TURN_SECONDS and len(seconds) < 2 * _MAX_CALLS_A_TURN:
@@ -34,11 +36,17 @@ def quick_time(runner: Runner, batch: Batch) -> float:
     return 1000 * min(seconds) / batch_size(batch)
 
 
+def affordable_turns(most: int, batch_ms: float) -> int:
+    """A long call varies little, so it needs fewer."""
+    return int(np.clip(1000 * _RUNNER_SECONDS / batch_ms, 2, most))
+
+
 def time_in_turns[Key: Hashable](
     runners: Mapping[Key, Runner],
-    batches: Mapping[Key, Sequence[Batch]] | Sequence[Batch],
+    batches: Mapping[Key, Sequence[AnyBatch]] | Sequence[AnyBatch],
     turns: int,
-    sweeps: Mapping[Key, Sequence[Batch]] | None = None,
+    sweeps: Mapping[Key, Sequence[AnyBatch]] | None = None,
+    on_turn: Callable[[int], None] = lambda turn: None,
 ) -> dict[Key, np.ndarray]:
     """Milliseconds an input, (turns,), for each runner, on the same batches or each on its own.
 
@@ -50,6 +58,7 @@ def time_in_turns[Key: Hashable](
         runner(own[key][0])
     times: dict[Key, list[float]] = {key: [] for key in runners}
     for turn in range(turns):
+        on_turn(turn)
         for key, runner in runners.items():
             batch = own[key][turn % len(own[key])]
             # A short call is repeated: the first meets cold caches and the last runner's spinning threads.
@@ -68,8 +77,8 @@ def time_in_turns[Key: Hashable](
 def seconds_by_stage(cascade: Cascade, batches: Iterable[Batch]) -> list[float]:
     seconds = dict.fromkeys(cascade.runners, 0.0)
 
-    def timed(batch: Batch, runner: Runner, rows: np.ndarray) -> torch.Tensor:
-        start, outputs = time.perf_counter(), runner(rows_of(batch, rows)).cpu()
+    def timed(batch: Batch, runner: Runner, rows: np.ndarray) -> np.ndarray:
+        start, outputs = time.perf_counter(), as_array(runner(rows_of(batch, rows)))
         seconds[runner] += time.perf_counter() - start
         return outputs
 
@@ -78,8 +87,8 @@ def seconds_by_stage(cascade: Cascade, batches: Iterable[Batch]) -> list[float]:
     return list(seconds.values())
 
 
-def on_device(batches: Iterable[Batch], workload: Workload) -> list[Batch]:
-    return [{name: x.to(workload.device) for name, x in batch.items()} for batch in batches]
+def on_device(batches: Iterable[AnyBatch], workload: Workload) -> list[Any]:
+    return [batch if workload.device == "cpu" else as_tensors(batch, workload.device) for batch in batches]
 
 
 def timing_batches(pool: Pool, workload: Workload, turns: int = MOST_TIMED) -> list[Batch]:

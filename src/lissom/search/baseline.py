@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lissom.compress.compressor import Teacher
-from lissom.data.batch import Batch, rows_of
+from lissom.data.batch import Batch, as_array, as_arrays, rows_of
 from lissom.data.labels import UNLABELLED
 from lissom.data.pool import Pool, Preprocessing, Reader, nothing_readable
 from lissom.data.sources import Example
@@ -17,11 +17,13 @@ from lissom.errors import ModelError, first_line
 from lissom.models.parity import check_parity, full_precision
 from lissom.nn import Encoder
 from lissom.runtime import backends
-from lissom.runtime.backends import Program, Runner, Runtime
+from lissom.runtime.backends import Runner, Runtime
 from lissom.runtime.graph import Graph, body_and_head
+from lissom.runtime.in_pytorch import pytorch
 from lissom.runtime.probe import HALF_TOLERANCE, Probe
+from lissom.runtime.program import Program
 from lissom.runtime.selection import select_backend
-from lissom.runtime.timing import time_in_turns, timing_batches
+from lissom.runtime.timing import affordable_turns, time_in_turns, timing_batches
 from lissom.runtime.workload import Workload
 from lissom.search import constants
 from lissom.search.evaluator import Clock
@@ -52,7 +54,7 @@ def measure_baseline(
     preferred: Runtime | None,
 ) -> Baseline:
     """Checks the `module` to be compressed against the `original` on the user's inputs, and times both."""
-    started, upstream = clock.elapsed, backends.pytorch(original, workload)
+    started, upstream = clock.elapsed, pytorch(original, workload)
     first = _first_inputs(Reader(preprocessing, workload.threads), examples)
     reading_ms = 1000 * (clock.elapsed - started) / len(first)
     sample, (body, head) = first.batch(np.arange(8) % len(first), workload.device), body_and_head(module)
@@ -61,20 +63,23 @@ def measure_baseline(
         outputs = head(features)
     check_parity(lambda: outputs, lambda: upstream(sample))
 
-    started, runtimes = clock.elapsed, backends.able_to_run(module, backends.available(workload))
-    program, probe = Program(body, sample), Probe(sample, features.cpu(), HALF_TOLERANCE)
+    started, program = clock.elapsed, Program(body, sample)
+    runtimes = program.able_to_run(backends.available(workload))
+    probe = Probe(as_arrays(sample), as_array(features), HALF_TOLERANCE)
     if not isinstance(module, Encoder):
         _check_export(program, upstream, [sample, first.batch([len(first) - 1])])
     selection = select_backend(program, [preferred] if preferred in runtimes else runtimes, workload, probe)
     teacher = Teacher(program, selection.winner, selection.runners[selection.winner])
-    turns = 12 if "input_ids" in sample else 3
+    turns = affordable_turns(
+        12 if "input_ids" in sample else 3, workload.batch_size * min(selection.ms.values(), default=1)
+    )
     full = timing_batches(first, workload, turns)
     lone = [rows_of(batch, np.arange(1)) for batch in full]
     runners = {0: upstream, 1: teacher.run, 2: teacher.run}
     times = time_in_turns(runners, {0: full, 1: full, 2: lone}, turns)
     upstream_ms, teacher_ms, lone_ms = (float(np.median(ms)) for ms in times.values())
     in_fp32 = (one for one in selection.ms if one.precision == "fp32")
-    exact = min(in_fp32, key=selection.ms.__getitem__, default=backends.PYTORCH)
+    exact = min(in_fp32, key=selection.ms.__getitem__, default=runtimes[-1])
     exact = teacher.runtime if teacher.runtime.precision == "fp32" else exact
 
     # Each input is scored once. About half are scored again in full precision, and by int8 and the result.

@@ -60,7 +60,7 @@ class Profile:
         cls, state: SearchState, outputs: Tensor, split: Split, ms: float, candidate: Candidate | None = None
     ) -> Profile:
         job = state.job
-        margins = margin(job.original.task, outputs).numpy().clip(max=1e30)
+        margins = margin(job.original.task, outputs.numpy()).clip(max=1e30)
         thresholds = np.quantile(margins, _UNSURE) * (_UNSURE > 0)
         if isinstance(job.metric, Reranker):
             flips = job.metric.losses_alone(outputs, split.truth)

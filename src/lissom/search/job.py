@@ -24,7 +24,6 @@ from lissom.metrics.metric import Metric, Truth
 from lissom.models.adapted import OnlyOutputs, followed_by
 from lissom.models.model import Model, Stage
 from lissom.nn.encoder import Encoder
-from lissom.nn.spec import WordSpec
 from lissom.results import DataUse, public_name
 from lissom.runtime.backends import Runner, Runtime, run_pool
 from lissom.runtime.graph import body_and_head, parameter_count
@@ -35,6 +34,7 @@ from lissom.search.baseline import Baseline, measure_baseline
 from lissom.search.evaluator import Clock
 from lissom.search.labelling import Ranked, labelling_of
 from lissom.search.request import Request
+from lissom.spec import WordSpec
 from lissom.training.processes import ONE_PROCESS, ProcessGroup
 
 

@@ -18,14 +18,14 @@ from lissom.metrics.metric import Metric, Truth
 from lissom.metrics.ranking import Reranker
 from lissom.metrics.retrieval import Retriever
 from lissom.metrics.tasks import metric_of
-from lissom.models.model import Model
+from lissom.models.interface import Interface
 from lissom.results import Measure
 
 
 class Labelling:
     """Labels are classes. `of_vectors` is an embedder's measure without them."""
 
-    def __init__(self, model: Model, examples: Sequence[Example], of_vectors: Measure) -> None:
+    def __init__(self, model: Interface, examples: Sequence[Example], of_vectors: Measure) -> None:
         self._model, self._of_vectors = model, of_vectors
         self.classes, self.labels = match_labels(model.task, model.classes, [one.label for one in examples])
 
@@ -55,7 +55,7 @@ class Labelling:
 class Ranked(Labelling):
     """Labels are the relevance of pairs."""
 
-    def __init__(self, model: Model, examples: Sequence[Example], of_vectors: Measure) -> None:
+    def __init__(self, model: Interface, examples: Sequence[Example], of_vectors: Measure) -> None:
         super().__init__(model, examples, of_vectors)
         self.labels = relevance([one.label for one in examples])
 
@@ -67,7 +67,7 @@ class Ranked(Labelling):
 class Tagged(Labelling):
     """Labels number the texts, and classes are the kinds of entity."""
 
-    def __init__(self, model: Model, examples: Sequence[Example], of_vectors: Measure) -> None:
+    def __init__(self, model: Interface, examples: Sequence[Example], of_vectors: Measure) -> None:
         super().__init__(model, examples, of_vectors)
         gold, takes = (
             Gold(model.classes, [one.entities for one in examples]),
@@ -75,7 +75,7 @@ class Tagged(Labelling):
         )
         spans = cache(lambda number: gold.in_tokens(number, str(examples[number].fetch()), takes))
         opening, closing = map(len, takes.framing())
-        self.classes, self.labels = gold.kinds, gold.labels
+        self.gold, self.classes, self.labels = gold, gold.kinds, gold.labels
         self._metric = Tagger(model.classes.names, (opening, closing), spans)
 
     def strata(self, labels: np.ndarray) -> np.ndarray:
@@ -88,7 +88,7 @@ class Tagged(Labelling):
 class Retrieved(Labelling):
     """Labels number the queries and the documents."""
 
-    def __init__(self, model: Model, examples: Sequence[Example], of_vectors: Measure) -> None:
+    def __init__(self, model: Interface, examples: Sequence[Example], of_vectors: Measure) -> None:
         super().__init__(model, examples, of_vectors)
         texts = [one.anchor and one.fetch() for one in examples]
         self._documents = np.array([isinstance(text, Document) for text in texts])
@@ -123,7 +123,7 @@ class Retrieved(Labelling):
 
 
 def labelling_of(
-    model: Model, examples: Sequence[Example], of_vectors: Measure = "neighbours kept"
+    model: Interface, examples: Sequence[Example], of_vectors: Measure = "neighbours kept"
 ) -> Labelling:
     kind = Tagged if model.task == "entities" else Ranked if model.ranks(queries_of(examples)) else Labelling
     return (Retrieved if any(one.anchor for one in examples) else kind)(model, examples, of_vectors)

@@ -42,7 +42,7 @@ class StageRun:
     ) -> None:
         self.job, self._request, self._levers = job, request, levers
         self._budget = budget = StageBudget.of(request, job, CASCADE in levers.chosen)
-        self._timing_seconds = 0.015 * clock.seconds
+        self._seconds = clock.seconds
         self._state = state = SearchState(
             StageEvaluator(job, budget, clock), levers.chosen, levers.named, levers.students
         )
@@ -86,7 +86,7 @@ class StageRun:
         state.evaluator.compressor.forget()
         final, check, failures = first_passing(
             self._choice.proposals,
-            partial(StageCheck, state, self._request.keeps_original, place, self._timing_seconds),
+            partial(StageCheck, state, self._request.keeps_original, place, self._seconds),
             lambda proposal: proposal.describe(job.module),
             budget,
             state.evaluator,
@@ -96,7 +96,7 @@ class StageRun:
         # The report's layers, pictures and levers are those of the stage that answers most.
         main = check.models[check.main_stage]
         alone = next((one for one in state.candidates if one.model is main), None)
-        explains = not (self._cut_short or hurried())
+        explains = not (self._cut_short or hurried() or main.is_original)
         gains = ablation.gains(state, self._strategies, alone) if alone and explains else []
         attempts = [self._attempt(one, final, [one for one, _ in failures]) for one in state.candidates]
         if chosen := next(
@@ -120,7 +120,7 @@ class StageRun:
             altered=job.altered is not None,
             description=final.describe(job.module),
             quality=check.quality,
-            speed=check.speed,
+            speed=replace(check.speed, exported=None if hurried() else check.as_one_graph()),
             parameters=(final.parameters, job.parameters),
             preprocessing=str(job.original.preprocessing),
             data=job.use,

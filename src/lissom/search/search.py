@@ -26,10 +26,10 @@ def search(state: SearchState, strategies: Sequence[Strategy]) -> None:
     state.candidates.append(evaluator.evaluate(state.uncut, outputs=state.job.search.outputs))
     for strategy in strategies:
         strategy.propose_quickly()
-        evaluator.expect(_expected_ms(state))
         met = budget.allowed is None and any(state.constraint_ratio(one) <= 1 for one in state.candidates)
         if met and not budget.compute:
             return
+    evaluator.expect(_expected_ms(state))
     if evaluator.units_left < constants.LEAST_CUTTING_UNITS:
         return
     # Where a first stage would get only a few steps of training, one model makes better use of the time.

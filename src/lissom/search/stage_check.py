@@ -8,14 +8,17 @@ import numpy as np
 import torch
 
 from lissom.compress.students.pretrained import Pretrained
+from lissom.data.batch import Batch, as_arrays
 from lissom.models.model import Stage
 from lissom.nn import Encoder
-from lissom.results import Adaptation, Effort, Latency, Speed, StageShare
-from lissom.runtime.backends import run_pool
+from lissom.results import Adaptation, Effort, Latency, Speed, StageShare, Timing
+from lissom.runtime import folder, onnx_runtime
+from lissom.runtime.backends import Runner, run_pool
 from lissom.runtime.graph import parameter_count
-from lissom.runtime.opening import save_and_load
-from lissom.runtime.timing import seconds_by_stage, summarise, time_in_turns, timing_batches
+from lissom.runtime.saving import save_and_load
+from lissom.runtime.timing import quick_time, seconds_by_stage, summarise, time_in_turns, timing_batches
 from lissom.runtime.workload import return_free_memory
+from lissom.search import constants
 from lissom.search.candidate import Proposal, describe_model
 from lissom.search.plan import Plan
 from lissom.search.row_cache import RowCache, on_checks
@@ -25,7 +28,7 @@ _EFFORTS = (0, 0.5, 1, 2, 4)
 
 
 class StageCheck:
-    """Saves a proposal in `place` and loads it again. Timing may take about `seconds`.
+    """Saves a proposal in `place` and loads it again. The whole run has `seconds`.
 
     One that is specialised to the data gets a detector of unfamiliar inputs, and perhaps the `fallback`.
     """
@@ -34,7 +37,7 @@ class StageCheck:
         self, state: SearchState, fallback: bool, place: Path, seconds: float, proposal: Proposal
     ) -> None:
         job, budget, models = state.job, state.budget, [*proposal.models]
-        self._job, self._budget, self._seconds = job, budget, seconds
+        self._job, self._budget, self._seconds, self._place = job, budget, seconds, place
         steps, teacher = tuple(model.steps for model in models), job.baseline.teacher.runtime
         plan = Plan(steps, proposal.thresholds, job.seed, job.drawn, teacher).to_json()
         detector = state.evaluator.detector(models[0]) if proposal.is_cut else None
@@ -77,11 +80,23 @@ class StageCheck:
         return self.speed.over_pytorch
 
     @cached_property
+    def _sweep(self) -> list[Batch]:
+        """As many batches as there is time for, to time a model whose time depends on its inputs."""
+        job = self._job
+        batches, seconds = timing_batches(job.check.pool, job.workload), constants.SWEEP_SHARE * self._seconds
+        ms = np.mean([quick_time(self.model.runner, batch) for batch in batches[:3]])
+        return batches[: max(3, int(1000 * seconds / ms / job.workload.batch_size))]
+
+    @cached_property
     def speed(self) -> Speed:
         job, model, baseline = self._job, self.model, self._job.baseline
         workload, pool, teacher = job.workload, job.check.pool, baseline.teacher
         turn_seconds = 0.2 + 2 * workload.batch_size * baseline.upstream_ms / 1000
-        turns = int(np.clip(self._seconds / turn_seconds, 3, 25 if job.original.is_text else 15))
+        turns = int(
+            np.clip(
+                constants.TIMING_SHARE * self._seconds / turn_seconds, 3, 25 if job.original.is_text else 15
+            )
+        )
         return_free_memory()
         # An encoder's teacher stops short of its head, which can only understate the gain.
         uncut = (
@@ -89,8 +104,9 @@ class StageCheck:
         )
         runners = {"PyTorch fp32": baseline.upstream, "uncut": uncut, "slimmed": model.runner}
         varies = model.is_adaptive or bool(self.routed.stages.any())
-        sweeps = {"slimmed": timing_batches(pool, workload)} if varies else {}
+        sweeps = {"slimmed": self._sweep} if varies else {}
         times = time_in_turns(runners, timing_batches(pool, workload, turns), turns, sweeps)
+        del runners, uncut
         titles = "PyTorch fp32", model.engine.title(), model.runtime
         original, on_runtime, slimmed = map(
             summarise, titles, times.values(), (False, False, varies), strict=True
@@ -108,6 +124,22 @@ class StageCheck:
             latency=Latency(float(calls.mean()), float(np.percentile(calls, 95))),
         )
 
+    def as_one_graph(self) -> Timing | None:
+        """On ONNX Runtime, as most loaders run an export; if the model is for a CPU."""
+        if (workload := self._job.workload).device != "cpu":
+            return None
+        return_free_memory()
+        session = onnx_runtime.Session(str(self._place / folder.GRAPH), workload.threads)
+        runners: dict[str, Runner] = {
+            "graph": lambda batch: session(as_arrays(batch))[0],
+            "own": self.model.runner,
+        }
+        batches = self._sweep[: max(3, len(self._sweep) // 4)]
+        times = time_in_turns(runners, batches, 3, dict.fromkeys(runners, batches))
+        # Scaled, since these are fewer inputs, at another moment.
+        scale = self.speed.slimmed.ms / times["own"].mean()
+        return summarise("ONNX Runtime", scale * times["graph"], adaptive=True)
+
     @cached_property
     def compute(self) -> float | None:
         """If inputs decide it, their mean share of an encoder's multiply-adds."""
@@ -119,7 +151,7 @@ class StageCheck:
     def adaptation(self, seconds: float) -> Adaptation | None:
         """The highest efforts run most inputs through every stage, so they need the `seconds` for that."""
         job, efforts = self._job, dict[float, Effort]()
-        if not self.model.source.earlier:
+        if not self.model.source.is_cascade:
             return Adaptation(self.compute, None, []) if self.model.is_adaptive else None
         affordable = 1000 * seconds > 2 * len(job.check.pool) * job.baseline.teacher_ms
         for effort in (one for one in _EFFORTS if one <= 1 or affordable):
@@ -130,8 +162,7 @@ class StageCheck:
 
     def stages(self) -> list[StageShare]:
         job, routed = self._job, self.routed
-        batches = timing_batches(job.check.pool, job.workload)
-        seconds = seconds_by_stage(self.model.cascade, batches) if routed.stages.any() else [1, 0]
+        seconds = seconds_by_stage(self.model.cascade, self._sweep) if routed.stages.any() else [1, 0]
         return [
             StageShare(
                 describe_model(model, job.module),

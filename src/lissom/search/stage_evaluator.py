@@ -17,12 +17,12 @@ from lissom.data.tensors import TensorPreprocessing
 from lissom.errors import BudgetError
 from lissom.metrics.guards import MIN_CLASS_INPUTS
 from lissom.metrics.novelty import Detector, has_hidden_features, parted
-from lissom.runtime.backends import Program, Runner, Runtime, run_pool
+from lissom.runtime.backends import Runner, Runtime, run_pool
 from lissom.runtime.cascade import Cascade
 from lissom.runtime.graph import body_and_head, has_gates, parameter_count
-from lissom.runtime.probe import Probe
+from lissom.runtime.program import Program, probe_of
 from lissom.runtime.selection import select_backend
-from lissom.runtime.timing import MOST_TIMED, time_in_turns, timing_batches
+from lissom.runtime.timing import MOST_TIMED, affordable_turns, time_in_turns, timing_batches
 from lissom.runtime.workload import return_free_memory
 from lissom.search import constants
 from lissom.search.candidate import Candidate, Finalist, describe_model
@@ -42,24 +42,33 @@ class StageEvaluator(Evaluator):
             job.module, baseline.teacher, job.train, job.metric, job.workload, job.seed, job.processes
         )
         self.runtime, self.candidate_seconds = baseline.teacher.runtime, baseline.seconds
-        self._step_seconds_per_ms, self._turns = 0.0, 12 if job.original.is_text else 5
+        self._step_seconds_per_ms, self._turns = (
+            0.0,
+            affordable_turns(
+                12 if job.original.is_text else 5, job.workload.batch_size * baseline.teacher_ms
+            ),
+        )
         # The training steps that strategies wanted, and those that there was time for.
         self.steps_wanted, self.steps_afforded = 0, 0
         compiles = job.workload.device != "cpu" and not job.original.is_text
-        self._checked_inputs, self._expected_ms = len(job.checks) * len(job.check.pool), 0.0
+        self._checked_inputs, self._for_result = len(job.checks) * len(job.check.pool), 0.0
         self._reserve = (
             constants.FINAL_UNITS * baseline.seconds
             + constants.FINAL_SHARE * clock.seconds
             + compiles * min(constants.COMPILING_SECONDS, 0.5 * clock.seconds)
             + constants.CERTIFYING_PASSES * self._checked_inputs * baseline.teacher_ms / 1000
         )
-        self.expect(baseline.teacher_ms)
 
     def expect(self, ms: float) -> None:
-        """Holds back the time to check and to time a result that takes this long."""
-        inputs = constants.FINAL_PASSES * self._checked_inputs + 2 * min(len(self.job.check.pool), MOST_TIMED)
-        self._reserve += inputs * (ms - self._expected_ms) / 1000
-        self._expected_ms = ms
+        """Holds back the time to check and to time a result that takes this long.
+
+        Until this is called, the result is taken to be fast. Else a slow original would leave no time to try.
+        """
+        sweeps = 2 * min(
+            min(len(self.job.check.pool), MOST_TIMED) * ms / 1000, constants.SWEEP_SHARE * self._clock.seconds
+        )
+        seconds = constants.FINAL_PASSES * self._checked_inputs * ms / 1000 + sweeps
+        self._reserve, self._for_result = self._reserve + seconds - self._for_result, seconds
 
     @property
     def units_left(self) -> float:
@@ -228,7 +237,7 @@ class StageEvaluator(Evaluator):
 
     def _select(self, model: Compressed, runtimes: Sequence[Runtime]) -> tuple[Runtime, Runner]:
         pool = self.job.search.pool
-        probe = Probe.of(model.module, pool.batch(range(min(8, len(pool)))))
+        probe = probe_of(model.module, pool.batch(range(min(8, len(pool)))))
         selection = select_backend(self._program(model), runtimes, self.job.workload, probe)
         return selection.winner, selection.runners[selection.winner]
 

@@ -13,8 +13,9 @@ from lissom.compress.distillation import Distiller
 from lissom.metrics.classification import Classifier, MultiLabel
 from lissom.metrics.metric import Metric
 from lissom.nn import Encoder
-from lissom.runtime.backends import Program, run_pool
+from lissom.runtime.backends import run_pool
 from lissom.runtime.graph import body_and_head
+from lissom.runtime.program import Program
 from lissom.runtime.workload import has_fast_bf16
 from lissom.training.loop import Trainer, TrainingBatch, TrainingConfig
 from lissom.training.ridge import fitted_linear

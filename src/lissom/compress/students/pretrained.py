@@ -19,8 +19,8 @@ from lissom.errors import ModelError, OptionError
 from lissom.models.loading import compressible
 from lissom.models.model import Model
 from lissom.nn import Encoder
-from lissom.nn.spec import DenseSpec, WordSpec
 from lissom.results import Task
+from lissom.spec import DenseSpec, WordSpec
 
 
 class PhotoStudent(nn.Module):

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from lissom.errors import ModelError
 from lissom.models.anatomy import Sublayer
 from lissom.nn import DenseSpec, LayerSpec
-from lissom.nn.spec import Activation
 from lissom.results import Task
+from lissom.spec import Activation
 
 _ACTIVATIONS: dict[str, Activation] = {
     "GELU": "gelu",

@@ -9,7 +9,7 @@ from lissom.errors import ModelError
 from lissom.models.anatomy import Anatomy, Sublayer
 from lissom.models.families import parts, vision
 from lissom.nn import HeadSpec
-from lissom.nn.spec import Pool
+from lissom.spec import Pool
 
 _POOLS: dict[str, Pool] = {"token": "class", "avg": "mean", "map": "attention"}
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lissom.nn.packing import HIDDEN
-from lissom.nn.spec import EncoderSpec
+from lissom.spec import EncoderSpec
 
 # A token's logit is this many times the log of the attention that it draws, so that noise tips close calls
 # only.

@@ -15,8 +15,8 @@ from lissom.nn.block import Attention, Layout, Mlp
 from lissom.nn.gates.policy import Choice, size_bias
 from lissom.nn.gates.ragged import Ragged, folded
 from lissom.nn.packing import Packing, packing_of
-from lissom.nn.spec import EncoderSpec
 from lissom.nn.tokens import take
+from lissom.spec import EncoderSpec
 
 
 class Visit(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 from lissom.models import language as languages
 from lissom.models.families.decoder import Decoder
 from lissom.results import Generation, LanguageAttempt, LanguageSpeed, LanguageSummary
-from lissom.runtime.backends import precision_name
+from lissom.runtime.in_pytorch import precision_name
 from lissom.runtime.workload import versions
 from lissom.search.budget import DecoderBudget
 from lissom.search.decoder import strategy, throughput

@@ -20,11 +20,12 @@ from lissom.models.adapted import Adapted
 from lissom.models.model import Model
 from lissom.nn import Encoder
 from lissom.results import Contender, Perplexity, Quality
-from lissom.runtime import backends, folder
+from lissom.runtime import folder
 from lissom.runtime.backends import Runner
 from lissom.runtime.graph import parameter_count
-from lissom.runtime.opening import save_and_load
+from lissom.runtime.in_pytorch import precision_name
 from lissom.runtime.probe import relative_error
+from lissom.runtime.saving import save_and_load, serialised
 from lissom.runtime.timing import on_device, time_in_turns
 from lissom.runtime.workload import Workload
 from lissom.training.distill.running import finished, placed
@@ -52,7 +53,7 @@ def _runner(model: Model, device: str) -> Runner:
 
 
 def _in_pytorch(model: Model) -> str:
-    return f"PyTorch {backends.precision_name(next(model.module.parameters(), torch.zeros(0)).dtype)}"
+    return f"PyTorch {precision_name(next(model.module.parameters(), torch.zeros(0)).dtype)}"
 
 
 def _takes(student: Model, teacher: Model, batch: Batch) -> Preprocessing:
@@ -105,7 +106,7 @@ def export_student(
         reason = first_line(error)
     for file in place.iterdir():
         file.unlink()
-    (place / folder.WEIGHTS).write_bytes(folder.serialised(weights))
+    (place / folder.WEIGHTS).write_bytes(serialised(weights))
     # Another library's words may name a file of the user's, so they stay out of the folder.
     warnings.warn(f"the student could not be saved as ONNX: {reason}", stacklevel=2)
     note = (

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from lissom.data.labels import Classes
 from lissom.errors import ModelError, OptionError
-from lissom.models.model import Model, Signature
+from lissom.models.interface import Signature
+from lissom.models.model import Model
 from lissom.nn import Encoder
 from lissom.results import Epoch, Task
 from lissom.runtime.workload import keep_working_memory
