@@ -201,7 +201,7 @@ def test_a_name_wins_over_an_index():
 
 
 def test_unknown_and_ambiguous_labels_are_errors():
-    with pytest.raises(lissom.DataError, match=r"did you mean 'beagle'.*--no-labels"):
+    with pytest.raises(lissom.DataError, match=r"did you mean 'beagle'.*`no_labels`"):
         imagenet().find("beaglee")
     with pytest.raises(lissom.DataError, match=r"several classes.*134.*517"):
         imagenet().find("crane")

@@ -130,7 +130,7 @@ def test_a_transformers_folder_answers_as_upstream_does(family, processor, tmp_p
 
 def test_preprocessing_is_never_guessed(tmp_path):
     toys.upstream("vit").save_pretrained(tmp_path)
-    with pytest.raises(lissom.OptionError, match="--mean and --std"):
+    with pytest.raises(lissom.OptionError, match="`mean` and `std`"):
         lissom.load(tmp_path).predict(odd_photos())
     assert lissom.load(tmp_path, mean=[0.5], std=[0.5]).predict(odd_photos()).shape == (4, 5)
 
@@ -154,7 +154,7 @@ def test_a_weights_file_sets_the_classes_and_the_image_size(name, tmp_path):
     pixels = torch.randn(2, 3, 64, 64)
     torch.testing.assert_close(loaded(pixel_values=pixels), model(pixels))
     assert loaded.labels == ["ant", "bee", "cat"]
-    with pytest.raises(lissom.OptionError, match="--arch"):
+    with pytest.raises(lissom.OptionError, match="`arch`"):
         lissom.load(tmp_path / name)
     with pytest.raises(lissom.ModelError, match=name):
         lissom.load(tmp_path / name, arch="deit_tiny_patch16_224")

@@ -183,7 +183,15 @@ def test_a_damaged_folder_is_refused_with_the_cause(damage, message, spare):
 
 @pytest.mark.parametrize(
     ("number", "kind"),
-    [*((number, "photos") for number in (1, 2, 3, 4)), (1, "text"), (4, "text"), (4, "guarded"), (5, "text")],
+    [
+        *((number, "photos") for number in (1, 2, 3, 4)),
+        (1, "text"),
+        (4, "text"),
+        (4, "guarded"),
+        (5, "text"),
+        (6, "text"),
+        (6, "export"),
+    ],
 )
 def test_each_format_still_gives_the_same_answers(number, kind):
     stored = FIXTURES / f"format-{number}"
@@ -191,7 +199,7 @@ def test_each_format_still_gives_the_same_answers(number, kind):
     model = lissom.load(stored / kind, runtime="onnxruntime", device="cpu")
     expected = json.loads((stored / "answers.json").read_text())[kind]
     np.testing.assert_allclose(
-        model.predict(toys.sentences(5) if kind == "text" else photos), expected, atol=0.05
+        model.predict(toys.sentences(5) if model.is_text else photos), expected, atol=0.05
     )
 
 

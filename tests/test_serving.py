@@ -219,9 +219,9 @@ def test_loading_a_loaded_model_honours_the_options(tmp_path):
 @pytest.mark.parametrize("option", ["revision", "arch", "weights_key", "tokenizer"])
 def test_an_option_for_reading_the_original_is_refused_later(option):
     for model in (TEXT, lissom.load(TEXT, runtime="onnxruntime", device="cpu")):
-        with pytest.raises(lissom.OptionError, match=option.replace("_", "-")):
+        with pytest.raises(lissom.OptionError, match=f"`{option}`"):
             lissom.load(model, **{option: "other"})
-    with pytest.raises(lissom.OptionError, match=option.replace("_", "-")):
+    with pytest.raises(lissom.OptionError, match=f"`{option}`"):
         lissom.slim(TEXT, toys.sentences(400), quiet=True, **{option: "other"})
 
 

@@ -130,7 +130,7 @@ def test_a_student_is_credited_without_its_path(taught, small_cnn):
 
 
 def test_a_plan_asks_for_its_local_student(taught, toy, photos):
-    with pytest.raises(lissom.OptionError, match="name it with --students again"):
+    with pytest.raises(lissom.OptionError, match="name it with `students` again"):
         lissom.slim(toy, photos, plan=taught, limit=80, **QUIET)
 
 

@@ -186,7 +186,7 @@ def test_scores_are_not_classes_for_an_embedder(tmp_path):
 def test_a_column_that_may_hold_labels_is_not_passed_over_in_silence():
     rows = [{"text": "a", "category": "books"}, {"text": "b", "category": "films"}]
     for task in ("classes", "embedding"):
-        with pytest.warns(UserWarning, match="'category'.*--label-column"):
+        with pytest.warns(UserWarning, match="'category'.*`label_column`"):
             assert places(rows, MOODS, task) == [-1, -1]
     rivals = [{"text": "a", "target": 0, "class": "good"}]
     with pytest.raises(lissom.DataError, match="'target', 'class'"):
@@ -279,8 +279,8 @@ def test_a_code_page_is_read_when_it_is_named(tmp_path):
     table = written(tmp_path / "a.csv", "text\ncafé €\n".encode("cp1252"))
     folder = written(tmp_path / "set" / "a.txt", "café €".encode("cp1252")).parent
     assert read(table, encoding="cp1252") == read(folder, encoding="cp1252") == [("café €", None)]
-    assert "--encoding" in str(read(folder)[0][0])
-    with pytest.raises(lissom.DataError, match="--encoding"):
+    assert "`encoding`" in str(read(folder)[0][0])
+    with pytest.raises(lissom.DataError, match="`encoding`"):
         read(table)
     for name in ("cp9999", "hex"):
         with pytest.raises(lissom.OptionError, match="not a known encoding"):

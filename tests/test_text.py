@@ -96,7 +96,7 @@ def test_a_classifier_equals_upstream_and_counts_what_it_truncates(tmp_path):
 
 def test_a_missing_tokenizer_is_not_made_up(tmp_path):
     toys.upstream("bert").save_pretrained(tmp_path)
-    with pytest.raises(lissom.OptionError, match="--tokenizer"):
+    with pytest.raises(lissom.OptionError, match="`tokenizer`"):
         lissom.load(tmp_path).predict("w1 w2")
     assert lissom.load(tmp_path, tokenizer=toys.tokenizer()).predict("w1 w2").shape == (1, 5)
 

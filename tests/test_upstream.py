@@ -87,7 +87,7 @@ def test_a_tokenizer_that_does_more_than_its_file_says_is_refused():
     splitting = toys.tokenizer()
     splitting.split_special_tokens = True
     for tokenizer in (Clipping(vocab=splitting.get_vocab()), splitting, hf.ByT5Tokenizer()):
-        with pytest.raises(lissom.ModelError, match="--tokenizer"):
+        with pytest.raises(lissom.ModelError, match="`tokenizer`"):
             lissom.load(toys.upstream("bert"), tokenizer=tokenizer)
 
 
@@ -362,7 +362,7 @@ def test_the_weights_in_a_training_checkpoint_are_found(checkpoint, key, noted, 
     close(converted(file, arch=str(tmp_path / "base"), weights_key=key), logits(model))
     notes = Loader(arch=str(tmp_path / "base"), weights_key=key).load(file).notes
     assert len(notes) == noted and all("'model_ema' were taken" in note for note in notes)
-    with pytest.raises(lissom.OptionError, match="--weights-key is one of"):
+    with pytest.raises(lissom.OptionError, match="`weights_key` is one of"):
         lissom.load(file, arch=str(tmp_path / "base"), weights_key="other")
 
 

@@ -110,9 +110,9 @@ def quantise(
 
 
 def with_int8_words(model: Encoder) -> Encoder:
-    """If its table of words is most of a model, with each word's vector in 8 bits."""
+    """If its table of words is a fifth of a model or more, with each word's vector in 8 bits."""
     stem, words = model.spec.stem, model.state_dict().get("stem.words", torch.empty(0))
-    if not isinstance(stem, WordSpec) or 2 * words.numel() < model.parameter_count:
+    if not isinstance(stem, WordSpec) or 5 * words.numel() < model.parameter_count:
         return model
     steps = words.abs().amax(1, keepdim=True).clamp_min(1e-12) / 127
     weights = {"stem.words": (words / steps).round().to(torch.int8), "stem.word_steps": steps}

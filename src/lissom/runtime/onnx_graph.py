@@ -63,7 +63,7 @@ class OnnxGraph:
             if is_external(tensor):
                 found |= {tensor.name: weights[tensor.name]} if tensor.name in weights else {}
             elif is_large(tensor.dims):
-                found[tensor.name] = numpy_helper.to_array(tensor).copy()
+                found[tensor.name] = numpy_helper.to_array(tensor)
                 tensor.CopyFrom(external(tensor.name, found[tensor.name]))
         return cls(model.SerializeToString(), found)
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from lissom.data.images import ImagePreprocessing
 from lissom.errors import OptionError
 from lissom.runtime import backends, folder
 from lissom.runtime.backends import Runner, Runtime
@@ -15,42 +15,51 @@ from lissom.runtime.guarded import Lazy
 from lissom.runtime.saved import SavedModel, SavedStage, read_model
 from lissom.runtime.selection import BackendSelection, select_backend
 from lissom.runtime.serving import ServedModel
-from lissom.runtime.workload import Workload, machine
+from lissom.runtime.workload import Workload, machine, return_free_memory
 
 
-def _choices(stage: SavedStage, workload: Workload, photos: bool) -> tuple[list[Runtime], Workload]:
-    """A stage that is only a graph runs on the CPU, and on another back end if the user's cannot run it."""
-    workload = workload if stage.runs_in_pytorch else replace(workload, device="cpu")
-    wanted = stage.able_to_run(backends.available(workload, compiling=photos))
-    return wanted or stage.able_to_run(backends.available(replace(workload, runtime=None))), workload
+def _own_workload(stage: SavedStage, workload: Workload) -> Workload:
+    """A stage that is only a graph runs on the CPU."""
+    return workload if stage.runs_in_pytorch else replace(workload, device="cpu")
 
 
-def _selected(
-    stage: SavedStage, runtimes: Sequence[Runtime], workload: Workload, only: Runtime | None = None
-) -> BackendSelection:
-    return select_backend(stage, [one for one in runtimes if only in (None, one)], workload, stage.probe)
+def _choices(stage: SavedStage, workload: Workload) -> list[Runtime]:
+    """Another back end's, if the user's cannot run it."""
+    wanted = stage.able_to_run(backends.available(workload, compiling="input_ids" not in stage.example))
+    return wanted or stage.able_to_run(backends.available(replace(workload, runtime=None)))
+
+
+def _on_one(stage: SavedStage, workload: Workload, runtime: Runtime | None) -> BackendSelection:
+    """With no runner, if it is not allowed or does not answer rightly. No other back end is imported."""
+    if not runtime or workload.runtime not in (None, runtime.backend):
+        return BackendSelection()
+    usable = runtime in _choices(stage, replace(workload, runtime=runtime.backend))
+    return select_backend(stage, [runtime] * usable, workload, stage.probe)
+
+
+def _or_fastest(selection: BackendSelection, stage: SavedStage, workload: Workload) -> BackendSelection:
+    return (
+        selection
+        if selection.runners
+        else select_backend(stage, _choices(stage, workload), workload, stage.probe)
+    )
 
 
 def _started(
-    stages: Sequence[SavedStage], tuned: Sequence[Runtime], choices: list[tuple[list[Runtime], Workload]]
+    stages: Sequence[SavedStage], workloads: Sequence[Workload], tuned: Sequence[Runtime]
 ) -> list[BackendSelection]:
     """Each stage on its `tuned` runtime if that answers rightly, or else on the fastest that does."""
-
-    def on_tuned(at: int) -> BackendSelection:
-        return _selected(stages[at], *choices[at], [*tuned[at:], *tuned][0]) if tuned else BackendSelection()
-
-    # Most of a load is OpenVINO's compiling, on one core. A runtime that has no rival is not timed.
+    runtimes = [[*tuned[at:], *tuned, None][0] for at in range(len(stages))]
+    # Most of a load is compiling, on one core. A runtime that has no rival is not timed.
     with ThreadPoolExecutor() as pool:
-        each = pool.map if all(one.backend != "pytorch" for one in tuned) else map
-        selections = list(each(on_tuned, range(len(stages))))
-    return [own if own.runners else _selected(stages[at], *choices[at]) for at, own in enumerate(selections)]
+        each: Any = pool.map if all(one.backend != "pytorch" for one in tuned) else map
+        selections = list(each(_on_one, stages, workloads, runtimes))
+    return [*map(_or_fastest, selections, stages, workloads, strict=False)]
 
 
-def _start_deferred(stage: SavedStage, workload: Workload, photos: bool, preferred: Runtime) -> Runner:
+def _start_deferred(stage: SavedStage, workload: Workload, preferred: Runtime) -> Runner:
     stage.completed()
-    runtimes, workload = _choices(stage, workload, photos)
-    if not (selection := _selected(stage, runtimes, workload, preferred)).runners:
-        selection = _selected(stage, runtimes, workload)
+    selection = _or_fastest(_on_one(stage, workload, preferred), stage, workload)
     (runner := selection.runners[selection.winner])(stage.probe.batches(1)[0])
     return runner
 
@@ -92,24 +101,29 @@ def start_saved(
     workload = Workload.of(batch_size, threads, device, backend)
     if here:
         workload = replace(workload, threads=threads or min(here.workload.threads, workload.threads))
-    photos, passed_on = isinstance(saved.preprocessing, ImagePreprocessing), later_workload(workload)
-    choices = [_choices(one, passed_on if at else workload, photos) for at, one in enumerate(stages)]
-    if backend and not any(one.backend == backend for runtimes, _ in choices for one in runtimes):
-        names = dict.fromkeys(runtime.backend for runtime in choices[-1][0])
+    workloads = [
+        _own_workload(one, later_workload(workload) if at else workload)
+        for at, one in enumerate(saved.stages)
+    ]
+    if backend and not any(
+        one.backend == backend for own in map(_choices, stages, workloads, strict=False) for one in own
+    ):
+        names = dict.fromkeys(runtime.backend for runtime in _choices(stages[0], workloads[0]))
         raise OptionError(
             f"--runtime {backend} is not available on {workload.device}; use {' or '.join(names)}"
         )
     tuned = (here.runtime, *here.later) if here and here.workload.device == workload.device else ()
-    result, *selections = _started(stages, tuned, choices)
+    result, *selections = _started(stages, workloads, tuned)
     runner, later = result.runners[result.winner], [own.runners[own.winner] for own in selections]
     for stage, started in zip(stages[1:], later, strict=True):
         # An odd input out has a graph of its own, which no caller should have to wait for.
         started(stage.probe.batches(1)[0])
     if saved.defers:
-        later.append(Lazy(partial(_start_deferred, saved.stages[-1], passed_on, photos, result.winner)))
+        later.append(Lazy(partial(_start_deferred, saved.stages[-1], workloads[-1], result.winner)))
     if later or saved.detector:
         runner = Cascade(saved.signature, [runner, *later], saved.thresholds, saved.detector)
     engines = tuple(own.winner for own in selections)
+    return_free_memory()
     if retune:
         folder.write_tuning(path, folder.Tuning(machine(workload.device), workload, result.winner, engines))
     return ServedModel(saved, runner, result.winner, workload, engines), result
