@@ -163,7 +163,7 @@ def test_it_follows_the_conventions_of_text_embeddings_inference(kind, cases):
 def test_lissom_opens_an_export_and_its_weights_lie_once(kind, cases):
     place, inputs, model = cases[kind]
     np.testing.assert_allclose(lissom.load(place).predict(inputs), model.predict(inputs), atol=1e-3)
-    weights = sum(4 * stage.module.parameter_count for stage in model.source.stages)
+    weights = model.source.seeds.nbytes + sum(4 * one.module.parameter_count for one in model.source.stages)
     assert (place / "onnx/model.onnx_data").stat().st_size < 1.1 * weights
     assert not [*place.rglob("*.safetensors")]
     with pytest.raises(lissom.ModelError, match="export"):

@@ -63,7 +63,8 @@ class OnnxGraph:
             if is_external(tensor):
                 found |= {tensor.name: weights[tensor.name]} if tensor.name in weights else {}
             elif is_large(tensor.dims):
-                found[tensor.name] = numpy_helper.to_array(tensor)
+                # OpenVINO shares only an array that can be written.
+                found[tensor.name] = numpy_helper.to_array(tensor).copy()
                 tensor.CopyFrom(external(tensor.name, found[tensor.name]))
         return cls(model.SerializeToString(), found)
 
