@@ -15,6 +15,7 @@ from tasks import Arrays
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 Contender = Callable[[Arrays], np.ndarray]
+ORT_INT8 = "ONNX Runtime int8"
 
 
 def _tensors(batch: Arrays) -> dict[str, torch.Tensor]:
@@ -25,7 +26,7 @@ def on_tensors(model: Callable[..., torch.Tensor]) -> Contender:
     return torch.inference_mode()(lambda batch: model(**_tensors(batch)).numpy())
 
 
-def _onnx_runtime_int8(model: torch.nn.Module, example: Arrays, cache: Path, threads: int) -> Contender:
+def _onnx_runtime_int8(model: torch.nn.Module, example: Arrays, cache: Path) -> Contender:
     exported, quantised = cache / "float.onnx", cache / "int8.onnx"
     if not quantised.exists():
         axes = {name: [0, 1] if array.ndim == 2 else [0] for name, array in example.items()}
@@ -42,10 +43,15 @@ def _onnx_runtime_int8(model: torch.nn.Module, example: Arrays, cache: Path, thr
         saturates = not any("vnni" in name for name, has in torch.cpu.get_capabilities().items() if has)
         options = {"per_channel": True, "reduce_range": saturates, "weight_type": QuantType.QInt8}
         quantize_dynamic(exported, quantised, ["MatMul", "Gemm"], **options)
+    return on_onnx_runtime(quantised)
+
+
+def on_onnx_runtime(file: Path) -> Contender:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(quantised, options, providers=["CPUExecutionProvider"])
-    return lambda batch: session.run(None, batch)[0]
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    # An exported embedder's last output is its embedding.
+    return lambda batch: session.run(None, batch)[-1]
 
 
 def _converted(model: torch.nn.Module, example: Arrays) -> openvino.Model:
@@ -144,6 +150,6 @@ def peers(model: torch.nn.Module, calibration: list[Arrays], size: int, cache: P
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         return {
-            "ONNX Runtime int8": _onnx_runtime_int8(model, calibration[0], cache, threads),
+            ORT_INT8: _onnx_runtime_int8(model, calibration[0], cache),
             **_openvino(model, calibration, size, cache, threads),
         }

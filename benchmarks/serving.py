@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import harness
@@ -23,12 +24,12 @@ from PIL import Image
 import lissom
 from lissom.data.pool import decode
 
-LOADING = """
-import sys, time, lissom, lissom.api.load, onnxruntime, openvino
-for _ in range(2):
-    start = time.perf_counter()
-    lissom.load(sys.argv[1])
-print(time.perf_counter() - start)
+FIRST_ANSWER = """
+import sys, lissom
+model = lissom.load(sys.argv[1])
+text = ("a query", "a text") if getattr(model.preprocessing, "pairs", "") == "expected" else "a fine film"
+(model.entities if model.task == "entities" else model.predict)([text if model.is_text else sys.argv[2]])
+print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """
 
 
@@ -52,8 +53,13 @@ def starting(data: Path, out: Path) -> None:
     print(
         f"lissom --help: {seconds(lambda: python('from lissom.cli import main; main()', '--help'), 7):.2f} s"
     )
+    photo = min((data / "dogs" / "test").rglob("*.jpg"))
     for name in (name for name in CASES if (out / name).is_dir()):
-        print(f"a second load of {name}: {float(python(LOADING, out / name)):.2f} s", flush=True)
+        first = partial(python, FIRST_ANSWER, out / name, photo)
+        print(
+            f"{name}: {int(first()) / 1000:.0f} MB, and a first answer in {seconds(first, 5):.2f} s",
+            flush=True,
+        )
 
 
 def _throughput(title: str, folder: Path, inputs: list) -> None:

@@ -28,7 +28,7 @@ GPU_TURNS = 30
 PEER_MAX_LOSS = 2
 # A peer reaches the final if its heat takes at most this many times the best time.
 FINALIST = 1.3
-ORIGINAL, SMALL = "PyTorch fp32", "the small model alone"
+ORIGINAL, SMALL, EXPORTED = "PyTorch fp32", "the small model alone", "the export, on ONNX Runtime"
 
 
 def batches(task: Task, inputs: list, size: int) -> list[Arrays]:
@@ -69,13 +69,15 @@ def reference(task: Task, cache: Path) -> np.ndarray:
 
 def cpu_contest(task: Task, slimmed: dict[str, Callable], size: int, cache: Path) -> tuple[dict, dict]:
     """Everyone runs a heat. Then lissom and the fastest peers run every test input."""
-    from peers import on_tensors, peers, small_alone
+    from peers import ORT_INT8, on_onnx_runtime, on_tensors, peers, small_alone
 
     sample = [task.calibration[row] for row in np.random.default_rng(0).permutation(len(task.calibration))]
     others = peers(task.model, batches(task, sample[:CALIBRATION_INPUTS], 8), size, cache)
     original, ours = reference(task, cache), {name: on_tensors(model) for name, model in slimmed.items()}
     warming = batches(task, sample[:CALIBRATION_INPUTS], size)
     ours |= {SMALL: small_alone(task.small, warming[0], size, cache)} if task.small else {}
+    exported = lissom.export(slimmed["lissom"].source.name, cache / "export")
+    ours[EXPORTED], its_peer = on_onnx_runtime(exported / "onnx" / "model.onnx"), {ORT_INT8: others[ORT_INT8]}
     everyone = {ORIGINAL: on_tensors(task.model), **others, **ours}
     is_text = "input_ids" in warming[0]
     for model in slimmed.values():
@@ -91,7 +93,7 @@ def cpu_contest(task: Task, slimmed: dict[str, Callable], size: int, cache: Path
     while True:
         fastest = min(heat[name] for name in others)
         finalists = {name: others.pop(name) for name in list(others) if heat[name] < FINALIST * fastest}
-        outputs, times = in_turns(task, finalists | ours, task.inputs, size)
+        outputs, times = in_turns(task, finalists | its_peer | ours, task.inputs, size)
         if any(lost(task, outputs[name], original)[1] <= PEER_MAX_LOSS for name in finalists):
             return {ORIGINAL: original, **outputs}, {ORIGINAL: [heat[ORIGINAL]], **times}
         print("lost too much:", ", ".join(finalists))
@@ -171,11 +173,11 @@ def measure(
     else:
         outputs, times = gpu_contest(task, slimmed, batch_size)
 
+    varying = {title for title, model in ours.items() if model.is_adaptive or model.counts["escalated"]}
+    varying |= {EXPORTED} if "lissom" in varying else set()
     rows = {
         contender: [
-            np.mean(times[contender])
-            if contender in ours and ours[contender].counts["escalated"] + ours[contender].is_adaptive
-            else np.median(times[contender]),
+            np.mean(times[contender]) if contender in varying else np.median(times[contender]),
             *np.percentile(times[contender], [25, 75]),
             *lost(task, outputs[contender], outputs[ORIGINAL]),
         ]
@@ -183,18 +185,21 @@ def measure(
     }
     table = pd.DataFrame(rows, ["ms", "ms_25", "ms_75", "score", "lost", "lost_2.5", "lost_97.5"]).T
     peer = (
-        table.drop([ORIGINAL, SMALL, *ours], errors="ignore").query(f"lost <= {PEER_MAX_LOSS}")["ms"].idxmin()
+        table.drop([ORIGINAL, SMALL, EXPORTED, *ours], errors="ignore")
+        .query(f"lost <= {PEER_MAX_LOSS}")["ms"]
+        .idxmin()
     )
     summary = json.loads((folder / "summary.json").read_text())
     print(f"\n{name}: {summary['description']}, on {slimmed.runtime}\n{summary['verdict']}")
     print(f"{made}; {dict(slimmed.counts)}")
     print(table.to_string(float_format="{:.4g}".format))
-    for title, model in ours.items():
-        low, ratio, high = np.percentile(np.divide(times[peer], times[title]), [25, 50, 75])
-        if model.is_adaptive or model.counts["escalated"]:
+    against = dict.fromkeys(ours, peer) | ({EXPORTED: "ONNX Runtime int8"} if EXPORTED in times else {})
+    for title, rival in against.items():
+        low, ratio, high = np.percentile(np.divide(times[rival], times[title]), [25, 50, 75])
+        if title in varying:
             # Its turns differ by their inputs, and a median would leave out the hard ones.
-            ratio = table["ms"][peer] / table["ms"][title]
-        print(f"{title} is {ratio:.2f}x as fast as {peer} (quartiles {low:.2f} to {high:.2f})", flush=True)
+            ratio = table["ms"][rival] / table["ms"][title]
+        print(f"{title} is {ratio:.2f}x as fast as {rival} (quartiles {low:.2f} to {high:.2f})", flush=True)
 
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ def answers_of(program, script, cases):
     place = cases["photos"][0].parent
     jobs, answers = place / "jobs.json", place / "answers.json"
     jobs.write_text(json.dumps({kind: own[:2] for kind, own in cases.items()}, default=str))
-    subprocess.run([program, CLIENTS / script, jobs, answers], check=True, cwd=place, timeout=600)
+    subprocess.run([*program, CLIENTS / script, jobs, answers], check=True, cwd=place, timeout=600)
     return json.loads(answers.read_text())
 
 
@@ -112,7 +112,7 @@ def assert_same(answer, kind, case, rows=slice(None), tolerance=1e-4):
 def test_optimum_sentence_transformers_and_fastembed_give_the_same_answers(cases):
     if not (python := CLIENTS / ".venv" / "bin" / "python").exists():
         pytest.skip("scripts/setup-clients installs the loaders")
-    answers = answers_of(python, "in_python.py", cases)
+    answers = answers_of([python, "-I"], "in_python.py", cases)
     _, texts, tagger = cases["tagger"]
     spans = [[[one["start"], one["end"], one["label"]] for one in own] for own in tagger.entities(texts)]
     assert any(spans) and answers.pop("tagger") == {"optimum": spans}
@@ -124,7 +124,7 @@ def test_optimum_sentence_transformers_and_fastembed_give_the_same_answers(cases
 def test_transformers_js_gives_the_same_answers(cases):
     if not (CLIENTS / "node_modules").exists():
         pytest.skip("scripts/setup-clients installs the loaders")
-    answers = answers_of("node", "in_node.js", cases)
+    answers = answers_of(["node"], "in_node.js", cases)
     _, texts, tagger = cases["tagger"]
     for text, tags in zip(texts, answers.pop("tagger"), strict=True):
         logits = tagger(np.array([toys.tokenizer()(text)["input_ids"]]))[0, 1:-1]

@@ -109,11 +109,14 @@ STUDENT_RATIO = 1.8
 STATIC_EPOCHS, STUDENT_EPOCHS = 5, 4
 # A photo student is not distilled on fewer batches of views. On flowers, 35 gained nothing on a fitted head.
 LEAST_PHOTO_VIEWS = 60
-# A training step in PyTorch, over the student's time on its runtime.
-STUDENT_STEP_COST = 14
+# A student's training step, over that of a cut of the original that is as fast. Its layers are narrower.
+STUDENT_STEP_COST = 1.4
 
 # Pruning
 
+# A training step, over a pass in PyTorch. That is 10 passes on the best runtime with bf16 and VNNI, and 3
+# with only AVX2.
+STEP_COST = 2.6
 # On a thousand photos, longer distillation gained nothing.
 TRIAL_EPOCHS = 1.0
 # Fewer have no warm-up. One step doubled the divergence of a cut DINOv2.

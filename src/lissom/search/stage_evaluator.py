@@ -95,9 +95,13 @@ class StageEvaluator(Evaluator):
         self.steps_wanted, self.steps_afforded = self.steps_wanted + int(wanted), self.steps_afforded + steps
         return steps
 
+    def training_ms(self, ms: float) -> float:
+        """A guess at the time to train on an input, for a model that answers one in `ms`."""
+        return constants.STEP_COST * ms * self.job.baseline.upstream_ms / self.job.baseline.teacher_ms
+
     def _step_seconds(self, ms: float) -> float:
-        # Before any step has been timed: the teacher's pass, and three of the student's in PyTorch.
-        guess = self.compressor.training_batch * (self.job.baseline.teacher_ms + 10 * ms) / 1000
+        # Before any step has been timed: the teacher's pass, and the student's own.
+        guess = self.compressor.training_batch * (self.job.baseline.teacher_ms + self.training_ms(ms)) / 1000
         return self._step_seconds_per_ms * ms or guess
 
     def train(self, parent: Compressed, step: TrainingStep, ms: float = 0) -> Compressed:

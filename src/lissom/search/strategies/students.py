@@ -185,7 +185,7 @@ class Students(Strategy):
         """None if there is no time."""
         evaluator = self.evaluator
         seconds = evaluator.seconds_left - 1.5 * evaluator.candidate_seconds
-        student_ms = TrainStudent.passes * constants.STUDENT_STEP_COST * ms
+        student_ms = TrainStudent.passes * constants.STUDENT_STEP_COST * evaluator.training_ms(ms)
         views = self._views(seconds, constants.STUDENT_EPOCHS, student_ms)
         if views >= (1 if self.job.original.is_text else constants.LEAST_PHOTO_VIEWS):
             return self._add(evaluator.train(model, TrainStudent(TrainStudent.passes * views)))
