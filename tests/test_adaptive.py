@@ -154,7 +154,7 @@ def test_a_text_encoder_learns_gates():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"levers": "gates,wings"}, "--levers takes some of"),
+        ({"levers": "gates,wings"}, "`levers` takes some of"),
         ({"levers": ["escalation"]}, "needs a cheaper model"),
         (
             {"levers": "tokens,escalation", "speedup": 2},
@@ -162,7 +162,7 @@ def test_a_text_encoder_learns_gates():
         ),
         ({"compute": 0.5, "levers": "tokens"}, "a budget for gates"),
         ({"compute": 0.5, "max_drop": 1}, "just one of"),
-        ({"compute": 50}, "--compute must be"),
+        ({"compute": 50}, "`compute` must be"),
     ],
 )
 def test_bad_options_are_named(options, message, toy, unseen):

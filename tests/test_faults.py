@@ -131,7 +131,9 @@ def test_too_little_memory_is_one_line(toy, unseen):
         "used = int(Path('/proc/self/statm').read_text().split()[0]) * 4096;"
         "resource.setrlimit(resource.RLIMIT_AS, (used + 2**29,) * 2); lissom.cli.main()"
     )
-    ended = python(code, "compare", toy, toy, "--data", unseen, "--batch-size", 4096, "--device", "cpu")
+    ended = python(
+        code, "compare", toy, toy, "--data", unseen, "--batch-size", 4096, "--device", "cpu", "--quiet"
+    )
     assert (
         ended.returncode == 2
         and ended.stderr.startswith("lissom: out of memory")

@@ -121,7 +121,7 @@ def test_a_runtime_that_fails_the_probe_is_not_used(spare, monkeypatch):
 
     def faulty(program, runtime, workload):
         runner = start(program, runtime, workload)
-        return runner if runtime.backend == "pytorch" else lambda batch: runner(batch).flip(1)
+        return runner if runtime.backend == "pytorch" else lambda batch: runner(batch)[:, ::-1]
 
     monkeypatch.setattr(backends.Startable, "start", faulty)
     assert lissom.load(spare).runtime.startswith("PyTorch")
@@ -132,7 +132,7 @@ def test_a_runtime_that_fails_the_probe_is_not_used(spare, monkeypatch):
 
 
 def test_the_tuned_runtime_is_trusted_only_on_its_own_machine(spare, monkeypatch):
-    tuning = replace(folder.read_tuning(spare), runtime=backends.PYTORCH)
+    tuning = replace(folder.read_tuning(spare), runtime=backends.PYTORCH, later=())
     started, start = [], backends.Startable.start
     monkeypatch.setattr(backends.Startable, "start", lambda *args: started.append(args[1]) or start(*args))
     folder.write_tuning(spare, tuning)

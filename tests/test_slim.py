@@ -174,15 +174,15 @@ def test_wrong_labels_stop_the_run(toy, unseen):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"max_drop": -1}, "--max-drop must be"),
-        ({"min_agreement": 0.95}, "--min-agreement must be"),
-        ({"max_drop": float("nan")}, "--max-drop must be"),
+        ({"max_drop": -1}, "`max_drop` must be"),
+        ({"min_agreement": 0.95}, "`min_agreement` must be"),
+        ({"max_drop": float("nan")}, "`max_drop` must be"),
         ({"max_drop": 1, "speedup": 2}, "just one of"),
         ({"max_drop": 1, "no_labels": True}, "needs labels"),
         ({"protect": "falling"}, "too few inputs of 'falling'"),
-        ({"minutes": 0}, "--minutes"),
-        ({"batch_size": 0}, "--batch-size"),
-        ({"plan": "absent.json"}, "--plan"),
+        ({"minutes": 0}, "`minutes`"),
+        ({"batch_size": 0}, "`batch_size`"),
+        ({"plan": "absent.json"}, "`plan`"),
         ({"max_dorp": 1}, "no option 'max_dorp'"),
     ],
 )

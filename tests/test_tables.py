@@ -114,7 +114,7 @@ def test_lines_and_folders_of_text(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"sentence,label\nhi,a\n", "no column 'text'.*--text-column"),
+        (b"sentence,label\nhi,a\n", "no column 'text'.*`text_column`"),
         (b"text,label\nhi, there,a\n", "line 2 has more cells"),
         (b'text,label\n"hi,a\nho,b\n', "cannot read"),
         (b"sentence,kind\nhi,text\nho,b\n", "no column 'text'"),
@@ -234,7 +234,7 @@ def test_parquet_keeps_a_data_sets_class_names(tmp_path):
         ("a.txt", "text\none\ntwo\n", ["one", "two"]),
         ("a.txt", "text,label\none,a\n", ["one"]),
         ("a.txt", "text, she said\n\tone\n", ["text, she said", "\tone"]),
-        ("a.txt", "review\tstars\none\t1\n", "--text-column"),
+        ("a.txt", "review\tstars\none\t1\n", "`text_column`"),
         ("a.json", '["one", "2"]', ["one", "2"]),
         ("a.json", '{"text": 1.50}\n{"text": 7}', ["1.50", "7"]),
         ("a.json", '[["q", "d"]]', "all objects"),

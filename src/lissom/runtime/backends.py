@@ -122,10 +122,9 @@ class Startable:
             # Another's graph may have no positions to spare for padding.
             step = 8 if self.spec else 1
             *earlier, last = self.pieces or [self.onnx]
+            settings = runtime.precision, workload.batch_size, workload.threads, streams, step
             sessions = [
-                openvino.Session(
-                    graph, runtime.precision, workload.batch_size, workload.threads, streams, step
-                )
+                openvino.Session(partial(openvino.Replica, graph, *settings), workload.threads)
                 for graph in (*earlier, self._last(last))
             ]
             return lambda batch: openvino.through_pieces(sessions, as_arrays(batch))

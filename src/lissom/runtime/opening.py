@@ -96,7 +96,7 @@ def start_saved(
     if batch_size is None and tuning:
         batch_size = tuning.workload.batch_size
     here = tuning if tuning and not retune and tuning.machine == machine(tuning.workload.device) else None
-    if here and not (backend or device):
+    if here and not device and backend in (None, "pytorch"):
         device = here.workload.device
     workload = Workload.of(batch_size, threads, device, backend)
     if here:

@@ -3,7 +3,7 @@
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from queue import Empty, LifoQueue
@@ -107,11 +107,12 @@ def _forget_locals(error: BaseException | None, callers: BaseException | None) -
 
 
 class Session:
-    """A compiled graph runs one call at a time, so calls that overlap each get a `Replica(*settings)`."""
+    """A compiled graph runs one call at a time, so calls that overlap each get a replica of their own."""
 
-    def __init__(self, *settings: Any) -> None:
-        self._settings, self._lock = settings, threading.Lock()
-        self._idle, self._spare = LifoQueue[Replica](), max(2, usable_cores())
+    def __init__(self, replicate: Callable[[], Replica], threads: int) -> None:
+        self._replicate, self._lock, self._idle = replicate, threading.Lock(), LifoQueue[Replica]()
+        # More than the cores can serve would only take memory. A second lets a short call pass a long one.
+        self._spare = max(2, usable_cores() // threads)
 
     def __call__(self, arrays: Arrays) -> list[np.ndarray]:
         """Each of the graph's outputs."""
@@ -133,7 +134,7 @@ class Session:
             except Empty:
                 if self._spare:
                     self._spare -= 1
-                    return Replica(*self._settings)
+                    return self._replicate()
         return self._idle.get()
 
 

@@ -42,7 +42,7 @@ def choose(state: SearchState) -> Choice:
     original = Proposal((state.uncut,), exact=True)
     if not state.candidates:
         return Choice([], [original])
-    certified = certify(sequence(state), state.evaluator.check_answers(), budget)
+    certified = certify(sequence(state), state.evaluator.check_answers(state.candidates[0]), budget)
     finalists = _to_save(certified)
     return Choice(finalists, [*(one.proposal for one in finalists), original], certified)
 

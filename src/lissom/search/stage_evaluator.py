@@ -189,17 +189,18 @@ class StageEvaluator(Evaluator):
             model, runtime, ms, speedup, size, quality, divergence, used, keeps_classes, outputs, split, rare
         )
 
-    def check_answers(self) -> Callable[[Finalist], list[tuple[Tensor, Split]]]:
-        """Gives a finalist's outputs for each check, with its split. Only certification may ask."""
+    def check_answers(self, uncut: Candidate) -> Callable[[Finalist], list[tuple[Tensor, Split]]]:
+        """Gives a finalist's outputs for each check, with its split. Only certification may ask.
+
+        The `uncut` one's are the teacher's, which are known.
+        """
         job = self.job
         start = lru_cache(constants.MOST_STAGES)(lambda one: self._start(one.model, one.runtime))
         caches = [RowCache(split, lambda one, part: self._run(start(one), part)) for split in job.checks]
+        for cache, outputs in zip(caches, job.checks_by_teacher, strict=False):
+            cache.add(uncut, outputs)
 
         def answers(finalist: Finalist) -> list[tuple[Tensor, Split]]:
-            for one in finalist.stages:
-                if one.outputs is job.search.outputs:
-                    for cache, outputs in zip(caches, job.checks_by_teacher, strict=False):
-                        cache.add(one, outputs)
             cascade = Cascade(job.original.signature, cast(Any, finalist.stages), finalist.thresholds)
             description = finalist.proposal.describe(job.module)
             with self.traced("Certifying", description, ms=finalist.ms, risk=finalist.risk):
