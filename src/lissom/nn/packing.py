@@ -7,8 +7,6 @@ from torch import Tensor
 
 # Added to an attention logit, it leaves a weight of exactly zero, and still fits half precision.
 HIDDEN = -1e4
-# A runtime builds new kernels for each T that it meets, so T is rounded up by repeating a few tokens.
-_MULTIPLE = 16
 
 
 class Packing(NamedTuple):
@@ -31,7 +29,7 @@ class Packing(NamedTuple):
         return (self.slots * (self.mask & (self.positions == 0)).long()).sum(1)
 
 
-def packing_of(mask: Tensor, positions: Tensor | None = None, multiple: int = _MULTIPLE) -> Packing:
+def packing_of(mask: Tensor, positions: Tensor | None = None, rounded: bool = True) -> Packing:
     if positions is None:
         positions = (mask.long().cumsum(1) - 1).clamp_min(0)
     if mask.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -40,9 +38,12 @@ def packing_of(mask: Tensor, positions: Tensor | None = None, multiple: int = _M
         return Packing(mask, positions, rows, rows.view_as(mask))
     slots = (mask.flatten().long().cumsum(0) - 1).clamp_min(0).reshape(mask.shape)
     rows = mask.flatten().nonzero()[:, 0]
-    if multiple > 1:
-        filled = torch.arange((rows.shape[0] + multiple - 1) // multiple * multiple, device=rows.device)
-        rows = rows[filled % rows.shape[0]]
+    if rounded:
+        # A runtime builds kernels for each T that it meets, so a few tokens are repeated to round it up.
+        count = rows.shape[0]
+        step = 2 + 2 * (count > 32) + 12 * (count > 128)
+        filled = torch.arange((count + step - 1) // step * step, device=rows.device)
+        rows = rows[filled % count]
     return Packing(mask, positions, rows, slots)
 
 
@@ -50,7 +51,7 @@ def narrowed(packing: Packing, percent: int, scores: Tensor | None) -> Packing:
     """Keeps the class token and, by `scores` (B, L), the best `percent` of each text's own length."""
     first = packing.mask & (packing.positions == 0)
     if scores is None:
-        return packing_of(first, packing.positions, multiple=1)
+        return packing_of(first, packing.positions, rounded=False)
     others = packing.mask & ~first
     scores = torch.where(others, scores, -1)
     ahead = (scores[:, None, :] > scores[:, :, None]).long().sum(2)

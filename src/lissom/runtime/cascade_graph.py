@@ -141,9 +141,6 @@ def joined(
         main.node.insert(0, helper.make_node("Identity", [name], [prefix_of(0) + name]))
     if detector:
         _add_detector(main, detector, task)
-    for name, value in (("all", True), ("none", False)):
-        constant = helper.make_tensor("", onnx.TensorProto.BOOL, [], [value])
-        main.node.append(helper.make_node("Constant", [], [name], value=constant))
     logits, unsure = prefix_of(0) + "output", "detector/familiar" if detector else "all"
     for stage, (model, threshold) in enumerate(zip(later, thresholds, strict=True), 1):
         close = "close = Not(open)"
@@ -163,6 +160,11 @@ def joined(
         branch.initializer.extend(model.graph.initializer)
         main.node.extend(step.node)
         logits, unsure = f"step{stage}/output", f"step{stage}/unsure"
+    for name, value in (("all", True), ("none", False)):
+        # ONNX Runtime warns of a constant that nothing reads.
+        if any(name in node.input for node in main.node):
+            constant = helper.make_tensor("", onnx.TensorProto.BOOL, [], [value])
+            main.node.insert(0, helper.make_node("Constant", [], [name], value=constant))
     main.node.append(helper.make_node("Identity", [logits], ["output"]))
     main.output[0].name = "output"
     weights = {
