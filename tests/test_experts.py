@@ -26,7 +26,9 @@ def routed(model, texts):
     for name, module in model.named_modules():
         if "Router" in type(module).__name__:
             own = found[int(name.split(".")[2])] = []
-            module.register_forward_hook(lambda _, __, output, own=own: own.append(output[2].numpy()))
+            module.register_forward_hook(
+                lambda _, __, output, own=own: own.extend(x.numpy() for x in output if x.dtype == torch.long)
+            )
     for ids in texts:
         model(ids[None])
     return found

@@ -12,6 +12,7 @@ from lissom.runtime import backends, folder
 from lissom.runtime.backends import Runner, Runtime
 from lissom.runtime.cascade import Cascade, later_workload
 from lissom.runtime.guarded import Lazy
+from lissom.runtime.probe import Probe
 from lissom.runtime.saved import SavedModel, SavedStage, read_model
 from lissom.runtime.selection import BackendSelection, select_backend
 from lissom.runtime.serving import ServedModel
@@ -29,12 +30,12 @@ def _choices(stage: SavedStage, workload: Workload) -> list[Runtime]:
     return wanted or stage.able_to_run(backends.available(replace(workload, runtime=None)))
 
 
-def _on_one(stage: SavedStage, workload: Workload, runtime: Runtime | None) -> BackendSelection:
+def _on_one(stage: SavedStage, workload: Workload, runtime: Runtime | None, probe: Probe) -> BackendSelection:
     """With no runner, if it is not allowed or does not answer rightly. No other back end is imported."""
     if not runtime or workload.runtime not in (None, runtime.backend):
         return BackendSelection()
     usable = runtime in _choices(stage, replace(workload, runtime=runtime.backend))
-    return select_backend(stage, [runtime] * usable, workload, stage.probe)
+    return select_backend(stage, [runtime] * usable, workload, probe)
 
 
 def _or_fastest(selection: BackendSelection, stage: SavedStage, workload: Workload) -> BackendSelection:
@@ -50,16 +51,18 @@ def _started(
 ) -> list[BackendSelection]:
     """Each stage on its `tuned` runtime if that answers rightly, or else on the fastest that does."""
     runtimes = [[*tuned[at:], *tuned, None][0] for at in range(len(stages))]
+    # It passed the whole probe on this machine when it was tuned.
+    probes = [one.probe.first(max(2, own.batch_size)) for one, own in zip(stages, workloads, strict=False)]
     # Most of a load is compiling, on one core. A runtime that has no rival is not timed.
     with ThreadPoolExecutor() as pool:
         each: Any = pool.map if all(one.backend != "pytorch" for one in tuned) else map
-        selections = list(each(_on_one, stages, workloads, runtimes))
+        selections = list(each(_on_one, stages, workloads, runtimes, probes))
     return [*map(_or_fastest, selections, stages, workloads, strict=False)]
 
 
 def _start_deferred(stage: SavedStage, workload: Workload, preferred: Runtime) -> Runner:
     stage.completed()
-    selection = _or_fastest(_on_one(stage, workload, preferred), stage, workload)
+    selection = _or_fastest(_on_one(stage, workload, preferred, stage.probe), stage, workload)
     (runner := selection.runners[selection.winner])(stage.probe.batches(1)[0])
     return runner
 

@@ -30,6 +30,11 @@ class Probe:
     outputs: np.ndarray
     tolerance: float
 
+    def first(self, count: int) -> Probe:
+        return Probe(
+            {name: x[:count] for name, x in self.inputs.items()}, self.outputs[:count], self.tolerance
+        )
+
     def batches(self, size: int) -> list[Arrays]:
         """The inputs in full batches, repeated as needed."""
         count = len(self.outputs)

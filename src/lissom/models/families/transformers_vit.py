@@ -110,11 +110,12 @@ def dinov3(model: Any, image: Image = None) -> Anatomy:
     # The middle of each patch, from -1 to 1 along each side.
     places = torch.cartesian_prod(*((2 * torch.arange(count) + 1) / count - 1 for count in (rows, columns)))
     skip = 1 + model.config.num_register_tokens
+    rotations = model.rotary_emb if hasattr(model, "rotary_emb") else model.rope_embeddings
     return vision.VisionTable(
         image=image,
         projection=embeddings.patch_embeddings,
         prefix=[embeddings.cls_token, embeddings.register_tokens],
-        angles=(2 * torch.pi * places[..., None] * model.rotary_emb.inv_freq.cpu()).flatten(1),
+        angles=(2 * torch.pi * places[..., None] * rotations.inv_freq.cpu()).flatten(1),
         blocks=[block_of(block, ("norm1", "norm2")) for block in blocks],
         activation=blocks[0].mlp.act_fn,
         norm=model.norm,
