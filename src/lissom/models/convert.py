@@ -40,7 +40,7 @@ FAMILIES: dict[str, Family] = {
     "timm.SwinTransformer": swin.from_timm,
     "lissom.SentenceModel": bert.embedder,
 }
-# A search holds about four copies of a model in fp32.
+# A search holds about seven copies of a model in fp32.
 MAX_PARAMETERS = 1_500_000_000
 
 
