@@ -126,12 +126,8 @@ def _with_kept_columns(
     for table, outputs in parts:
         rows, columns = [*islice(remaining, len(table))], dict[str, pd.Series]()
         for name in names:
-            title = legible(name)
-            while (
-                title in table
-                or title in columns
-                or ("embedding" in table and title.startswith("embedding_"))
-            ):
+            title, taken = legible(name).strip(), {own.casefold() for own in (*table, *columns)}
+            while title.casefold() in taken or ("embedding" in table and title.startswith("embedding_")):
                 title = f"input_{title}"
             # As objects, so that a gap does not turn long ids into floats.
             columns[title] = pd.Series([one.cells.get(name) for one in rows], dtype=object)
