@@ -35,9 +35,10 @@ def test_compare_equals_a_direct_count(command, toy, slimmed, unseen, tmp_path):
     )
     assert comparison.table["agreement"].tolist() == pytest.approx([100, 100 * np.mean(before == after)])
     assert comparison.classes["inputs"].tolist() == [60] * 4 and "<iframe" in comparison._repr_html_()
-    status, out, _ = command(
+    status, out, err = command(
         "compare", toy, slimmed, "--data", unseen, "--limit", 16, "-o", tmp_path / "c.html"
     )
+    assert f"Running {slimmed}" in err and "Timing the models" in err
     assert (
         status == 0
         and "speedup_same_runtime" in out

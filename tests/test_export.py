@@ -24,6 +24,7 @@ from lissom.metrics.novelty import Detector
 from lissom.models.loading import Loader, compressible
 from lissom.models.model import Stage
 from lissom.runtime import onnx_graph
+from lissom.runtime.backends import Startable
 from lissom.runtime.saving import write_model
 
 CLIENTS = Path(__file__).parent / "clients"
@@ -209,3 +210,12 @@ def test_weights_that_one_onnx_file_cannot_hold_lie_beside_it(tmp_path, monkeypa
     shutil.rmtree(place)
     for one in models:
         np.testing.assert_allclose(one(**inputs), expected, atol=0.1)
+
+
+def test_a_search_for_onnx_runtime_starts_no_other(toy, photos, monkeypatch):
+    started, start = set(), Startable.start
+    monkeypatch.setattr(Startable, "start", lambda *given: started.add(given[1].backend) or start(*given))
+    result = lissom.slim(toy, photos, runtime="onnxruntime", levers="int8", max_drop=3, quiet=True)
+    assert started == {"onnxruntime"} and result.model.runtime.startswith("ONNX Runtime")
+    with pytest.raises(lissom.OptionError, match="`runtime` must be one of"):
+        lissom.slim(toy, photos, runtime="tensorrt")
