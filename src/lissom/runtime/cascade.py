@@ -95,8 +95,9 @@ def composed(
     """
     answers = (given := given or outputs)[-1]
     for own, rows, threshold in reversed([*zip(outputs, given, thresholds, strict=False)]):
-        unsure = (
-            margin(task, as_array(own)).reshape(-1, *[1] * (own.ndim - 1)) < threshold if threshold else None
-        )
-        answers = rows if unsure is None else answers.where(like(unsure, rows), rows)
+        if threshold:
+            unsure = like(margin(task, as_array(own)) < threshold, rows)
+            answers = answers.where(unsure.view(-1, *[1] * (own.ndim - 1)), rows)
+        else:
+            answers = rows
     return answers

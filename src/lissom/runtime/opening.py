@@ -61,6 +61,7 @@ def _started(
 
 
 def _start_deferred(stage: SavedStage, workload: Workload, preferred: Runtime) -> Runner:
+    # Read now, or an overwritten file would pass for a runtime's failure.
     stage.completed()
     selection = _or_fastest(_on_one(stage, workload, preferred, stage.probe), stage, workload)
     (runner := selection.runners[selection.winner])(stage.probe.batches(1)[0])

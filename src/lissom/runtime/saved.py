@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx
 
+from lissom.data.batch import as_tensors
 from lissom.data.texts import TextPreprocessing
 from lissom.errors import ModelError, first_line
 from lissom.metrics.novelty import Detector, has_hidden_features
@@ -27,6 +28,11 @@ from lissom.spec import EncoderSpec
 
 if TYPE_CHECKING:
     from torch import nn
+
+_GRAPHS = folder.EXPORTED_GRAPH, folder.GRAPH
+# The first that a folder has holds its probe.
+_TENSORS = folder.EXPORTED_WEIGHTS, folder.PROBE, folder.WEIGHTS
+_FILES = {*_GRAPHS, *_TENSORS, folder.ORIGINAL, folder.TOKENIZER}
 
 
 @dataclass(eq=False)
@@ -70,7 +76,6 @@ class SavedStage(Startable):
 
     @cached_property
     def module(self) -> nn.Module:
-        from lissom.data.batch import as_tensors
         from lissom.nn import Encoder
         from lissom.runtime.graph import Graph
 
@@ -88,9 +93,7 @@ class SavedModel(Interface):
     manifest: Manifest
     stages: tuple[SavedStage, ...]
     seeds: np.ndarray  # of the probe
-    defers: (
-        bool  # whether only unfamiliar inputs reach the last stage, which is started for the first of them
-    )
+    defers: bool  # whether only unfamiliar inputs reach the last stage, so that it starts when one does
 
     @property
     def usual_stages(self) -> tuple[SavedStage, ...]:
@@ -131,12 +134,6 @@ def read_model(place: Path) -> SavedModel:
         raise ModelError(
             f"{place} is damaged ({first_line(error)}); copy it again, or make it again"
         ) from error
-
-
-_GRAPHS = folder.EXPORTED_GRAPH, folder.GRAPH
-# The first that a folder has holds its probe.
-_TENSORS = folder.EXPORTED_WEIGHTS, folder.PROBE, folder.WEIGHTS
-_FILES = {*_GRAPHS, *_TENSORS, folder.ORIGINAL, folder.TOKENIZER}
 
 
 def _manifest(place: Path) -> Manifest:

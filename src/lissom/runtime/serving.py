@@ -112,11 +112,11 @@ class ServedModel:
 
     @property
     def is_text(self) -> bool:
-        return isinstance(self.preprocessing, TextPreprocessing)
+        return self.source.is_text
 
     @property
     def task(self) -> Task:
-        return self.source.signature.task
+        return self.source.task
 
     @property
     def output_shape(self) -> tuple[int, ...]:

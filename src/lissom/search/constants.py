@@ -63,12 +63,12 @@ RARE_INPUTS, RARE_VIEWS, MOST_RARE_CLASSES = 20, 48, 8
 
 # For certification, the final check and the report; and a share of the whole run, for the ablation.
 FINAL_UNITS, FINAL_SHARE = 2.5, 0.06
-# Shares of the run: to time the result beside the original; and for a pass over the inputs on which an
-# adaptive one is timed.
-TIMING_SHARE, SWEEP_SHARE = 0.015, 0.03
 # And what those run on each check: in passes of the original, for plain int8 and the safer cuts; and in
 # passes of the result.
 CERTIFYING_PASSES, FINAL_PASSES = 1, 1.5
+# Shares of the run: to time the result beside the original; and for a pass over the inputs on which an
+# adaptive one is timed.
+TIMING_SHARE, SWEEP_SHARE = 0.015, 0.03
 # To compile the result and the original on a GPU. Each stage of DeiT-S takes 7 to 12 seconds.
 COMPILING_SECONDS = 40
 # With less, not one cut could be made and measured; and not one student.

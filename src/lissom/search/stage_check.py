@@ -106,7 +106,6 @@ class StageCheck:
         varies = model.is_adaptive or bool(self.routed.stages.any())
         sweeps = {"slimmed": self._sweep} if varies else {}
         times = time_in_turns(runners, timing_batches(pool, workload, turns), turns, sweeps)
-        del runners, uncut
         titles = "PyTorch fp32", model.engine.title(), model.runtime
         original, on_runtime, slimmed = map(
             summarise, titles, times.values(), (False, False, varies), strict=True
